@@ -1,0 +1,108 @@
+"""The narrow interface that the CUDA device and the NumPy reference share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from monokernel.limits import MAX_ROWS, PAGE_SIZE
+
+__all__ = ["MAX_ROWS", "PAGE_SIZE", "Burst", "Capacity", "Device", "Row", "Sampling"]
+
+
+@dataclass(frozen=True, slots=True)
+class Capacity:
+    """How much KV a device holds: `pages` of PAGE_SIZE positions, shared by `slots` sequences."""
+
+    slots: int
+    max_context: int
+    pages: int
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    """How one row picks its token. Filters run in field order, and keep ties.
+
+    The token is the argmax, over the tokens that the filters keep, of logit / temperature + g. With
+    mix the SplitMix64 finalizer and GOLDEN = 0x9E3779B97F4A7C15, all modulo 2**64:
+
+        key = mix(seed + GOLDEN * (position + 1))      # the position of the row that samples
+        bits = mix(key + GOLDEN * (token + 1)) >> 32
+        g = -log(-log1p(-min((bits + 0.5) / 2**32, 1 - 2**-24)))
+
+    Temperature 0 takes the highest logit. Equal scores go to the lowest id.
+    """
+
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int = 0
+    #: Whether sampling one of the device's end tokens ends the burst.
+    stops_at_end: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    """One token of one slot in a step. Every earlier position is cached or is in this step.
+
+    The rows of one slot are adjacent and in order of position, and only the last may sample.
+    """
+
+    slot: int
+    position: int
+    token: int
+    sampling: Sampling | None = None
+
+
+class Burst(Protocol):
+    """A launch in progress. It must be read to its end, or closed, before the device is used again."""
+
+    def read(self) -> list[int] | None:
+        """Wait for the next step, and return a token for each sampling row, in row order.
+
+        Returns None once the launch has ended. A non-finite logit gives NON_FINITE for that row
+        and ends the burst. A device fault raises MonokernelError.
+        """
+
+    def stop(self) -> None:
+        """Ask the launch to end within a step. Any thread may call this, at any time."""
+
+    def close(self) -> None:
+        """Stop, wait for the launch to end, and drop the steps that were not read."""
+
+
+#: Stands for the token of a row whose logits were not all finite.
+NON_FINITE = -1
+
+
+class Device(Protocol):
+    """Runs steps of up to MAX_ROWS rows. One thread at a time may use it, though not always the same.
+
+    Both devices are built as `Device(weights, capacity, end_tokens)`.
+    """
+
+    #: "cpu", or "cuda:N".
+    name: str
+    capacity: Capacity
+
+    def map_pages(self, slot: int, first: int, pages: Sequence[int]) -> None:
+        """Make `pages` the slot's pages from index `first` on. A page is mapped before its use."""
+
+    def launch(self, rows: Sequence[Row], steps: int = 1) -> Burst:
+        """Run `rows`, then feed each sampled token back at the next position, `steps` steps in all.
+
+        Rows that do not sample take part in the first step only; with no sampling row there is one
+        step, and it reads as []. The burst ends early after a step that samples an end token for
+        a row that stops there. `steps` is at most MAX_BURST.
+        """
+
+    def logits(self, rows: Sequence[Row]) -> NDArray[np.float32]:
+        """Run one step, sample nothing, and return every row's logits as [len(rows), vocab]."""
+
+    def close(self) -> None:
+        """Free the device's memory. Safe to call twice."""
