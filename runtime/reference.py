@@ -1,0 +1,172 @@
+"""The `cpu` device: the model in float32 NumPy. It is the kernel's specification and its oracle."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Sequence
+from itertools import groupby
+
+import gguf
+import numpy as np
+from numpy.typing import NDArray
+
+from monokernel.loader.weights import Layer, Matrix, Weights
+from monokernel.runtime.device import NON_FINITE, PAGE_SIZE, Burst, Capacity, Row
+from monokernel.runtime.sampling import sample
+
+Array = NDArray[np.float32]
+
+
+class ReferenceDevice:
+    """Runs the model on dequantized weights, which take four bytes each.
+
+    KV is stored as float16, like the kernel's. With `float32_kv` nothing is ever rounded below
+    float32, which gives the pass that the kernel's error is measured against.
+    """
+
+    name = "cpu"
+
+    def __init__(
+        self,
+        weights: Weights,
+        capacity: Capacity,
+        end_tokens: Collection[int] = (),
+        *,
+        float32_kv: bool = False,
+    ) -> None:
+        self.capacity = capacity
+        self._weights = weights
+        self._config = config = weights.config
+        self._end_tokens = frozenset(end_tokens)
+        self._dense: dict[Matrix, Array] = {}
+        self._page_table = np.zeros((capacity.slots, -(-capacity.max_context // PAGE_SIZE)), np.intp)
+        self._page_shape = (config.n_layers, 2, PAGE_SIZE, config.n_kv_heads, config.head_dim)
+        self._kv_type = np.float32 if float32_kv else np.float16
+        self._pages: dict[int, NDArray[np.floating]] = {}
+
+    def map_pages(self, slot: int, first: int, pages: Sequence[int]) -> None:
+        self._page_table[slot, first : first + len(pages)] = pages
+        for page in set(pages) - self._pages.keys():
+            self._pages[page] = np.zeros(self._page_shape, self._kv_type)
+
+    def launch(self, rows: Sequence[Row], steps: int = 1) -> Burst:
+        return _LazyBurst(self._run(rows, steps))
+
+    def logits(self, rows: Sequence[Row]) -> Array:
+        return self._head(self._forward(rows))
+
+    def close(self) -> None:
+        self._dense.clear()
+        self._pages.clear()
+
+    def _run(self, rows: Sequence[Row], steps: int) -> Iterator[list[int]]:
+        for _ in range(steps):
+            x = self._forward(rows)
+            sampling = [(i, row, row.sampling) for i, row in enumerate(rows) if row.sampling]
+            if not sampling:
+                yield []
+                return
+            logits = self._head(x[[i for i, _, _ in sampling]])
+            rows, last = [], False
+            for (_, row, how), row_logits in zip(sampling, logits, strict=True):
+                token = sample(row_logits, how, row.position)
+                rows.append(Row(row.slot, row.position + 1, token, how))
+                last |= token == NON_FINITE or (how.stops_at_end and token in self._end_tokens)
+            yield [row.token for row in rows]
+            if last:
+                return
+
+    @np.errstate(all="ignore")  # An overflow is reported through the logits, as on the GPU.
+    def _forward(self, rows: Sequence[Row]) -> Array:
+        """The residual stream after the last layer, as [rows, hidden]."""
+        embedding = self._weights.embedding
+        x = _dequantize(embedding.data[[row.token for row in rows]], embedding.type)
+        for index, layer in enumerate(self._weights.layers):
+            x = x + self._attention(self._norm(x, layer.attn_norm), rows, index, layer)
+            x = x + self._feed_forward(self._norm(x, layer.ffn_norm), layer)
+        return x
+
+    @np.errstate(all="ignore")
+    def _head(self, x: Array) -> Array:
+        return self._project(self._norm(x, self._weights.final_norm), self._weights.head)
+
+    def _feed_forward(self, x: Array, layer: Layer) -> Array:
+        gate = self._project(x, layer.gate)
+        return self._project(gate / (1 + np.exp(-gate)) * self._project(x, layer.up), layer.down)
+
+    def _attention(self, x: Array, rows: Sequence[Row], index: int, layer: Layer) -> Array:
+        heads = (len(rows), -1, self._config.head_dim)
+        q = self._project(x, layer.q, layer.q_bias).reshape(heads)
+        k = self._project(x, layer.k, layer.k_bias).reshape(heads)
+        v = self._project(x, layer.v, layer.v_bias).reshape(heads)
+        if layer.q_norm is not None and layer.k_norm is not None:
+            q, k = self._norm(q, layer.q_norm), self._norm(k, layer.k_norm)
+        positions = np.array([row.position for row in rows])
+        q, k = self._rotate(q, positions), self._rotate(k, positions)
+
+        for i, row in enumerate(rows):
+            page = self._pages[self._page_table[row.slot, row.position // PAGE_SIZE]]
+            page[index, :, row.position % PAGE_SIZE] = k[i], v[i]
+        mixed = np.empty_like(q)
+        for slot, group in groupby(range(len(rows)), lambda i: rows[i].slot):
+            mine = list(group)
+            length = positions[mine[-1]] + 1
+            pages = [self._pages[page][index] for page in self._page_table[slot, : -(-length // PAGE_SIZE)]]
+            keys, values = np.concatenate(pages, axis=1)[:, :length].astype(np.float32)
+            mixed[mine] = _attend(q[mine], keys, values, positions[mine])
+        return self._project(mixed.reshape(len(rows), -1), layer.output)
+
+    def _rotate(self, x: Array, positions: NDArray[np.intp]) -> Array:
+        """RoPE on [rows, heads, head_dim]. The angles are computed in float64."""
+        config, half = self._config, self._config.head_dim // 2
+        angles = np.outer(positions, config.rope_frequencies)[:, None]
+        cos, sin = ((f(angles) * config.rope_magnitude).astype(np.float32) for f in (np.cos, np.sin))
+        a, b = np.s_[0::2, 1::2] if config.rope_pairs == "adjacent" else np.s_[:half, half:]
+        rotated = np.empty_like(x)
+        rotated[..., a] = x[..., a] * cos - x[..., b] * sin
+        rotated[..., b] = x[..., a] * sin + x[..., b] * cos
+        return rotated
+
+    def _norm(self, x: Array, gain: Array) -> Array:
+        return np.asarray(x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + self._config.rms_eps) * gain)
+
+    def _project(self, x: Array, matrix: Matrix, bias: Array | None = None) -> Array:
+        if matrix not in self._dense:
+            self._dense[matrix] = _dequantize(matrix.data, matrix.type)
+        y: Array = (self._dense[matrix] @ x.T).T
+        return y if bias is None else y + bias
+
+
+def _attend(q: Array, keys: Array, values: Array, positions: NDArray[np.intp]) -> Array:
+    """Causal grouped-query attention of q [rows, heads, d] over keys and values [length, kv heads, d]."""
+    length, kv_heads, d = keys.shape
+    grouped = q.reshape(len(q), kv_heads, -1, d).transpose(1, 2, 0, 3)  # [kv heads, group, rows, d]
+    scores = grouped @ keys.transpose(1, 2, 0)[:, None] / d**0.5  # [kv heads, group, rows, length]
+    scores[..., np.arange(length) > positions[:, None]] = -np.inf
+    weight = np.exp(scores - scores.max(axis=-1, keepdims=True))
+    mixed = weight @ values.transpose(1, 0, 2)[:, None] / weight.sum(axis=-1, keepdims=True)
+    return np.asarray(mixed.transpose(2, 0, 1, 3).reshape(q.shape))
+
+
+def _dequantize(data: NDArray[np.uint8], type_name: str) -> Array:
+    return np.asarray(gguf.dequantize(data, gguf.GGMLQuantizationType[type_name]), np.float32)
+
+
+class _LazyBurst:
+    """Computes each step when it is read."""
+
+    def __init__(self, steps: Iterator[list[int]]) -> None:
+        self._steps = steps
+        self._started = self._stopped = False
+
+    def read(self) -> list[int] | None:
+        if self._stopped and self._started:
+            return None
+        self._started = True
+        return next(self._steps, None)
+
+    def stop(self) -> None:
+        self._stopped = True
+
+    def close(self) -> None:
+        self.stop()
+        self.read()  # A launch always runs its first step, whose KV later rows rely on.
