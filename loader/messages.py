@@ -1,0 +1,83 @@
+"""Check a conversation, and bring it into the form that chat templates expect."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from monokernel.errors import MonokernelError
+
+Message = Mapping[str, Any]
+Tool = Mapping[str, Any]
+
+#: Some templates build a control token from the role, so it cannot be free text.
+ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
+
+
+def normalise_messages(messages: Sequence[Message]) -> list[dict[str, Any]]:
+    """Copies whose content is a string and whose tool calls have objects for arguments."""
+    if not _is_list(messages) or not messages:
+        raise MonokernelError(
+            'Messages must be a non-empty list, such as [{"role": "user", "content": "Hi"}].'
+        )
+    return [_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+
+
+def normalise_tools(tools: Sequence[Tool] | None) -> list[dict[str, Any]] | None:
+    """None for no tools, since templates tell an empty list from none."""
+    if tools is None:
+        return None
+    if not _is_list(tools) or not all(isinstance(tool, Mapping) for tool in tools):
+        raise MonokernelError("Tools must be a list of JSON schemas, each a dict.")
+    return [dict(tool) for tool in tools] or None
+
+
+def _is_list(value: object) -> bool:
+    return isinstance(value, Sequence) and not isinstance(value, str | bytes)
+
+
+def _message(message: Message, where: str) -> dict[str, Any]:
+    if not isinstance(message, Mapping):
+        raise MonokernelError(
+            f"{where} must be a dict with a role and content, not {type(message).__name__}."
+        )
+    role = message.get("role")
+    if not isinstance(role, str) or role not in ROLES:
+        raise MonokernelError(f"{where} has the role {role!r}. Use one of {', '.join(ROLES)}.")
+    # Templates ask whether a key is present, so an empty one must go.
+    copy = {key: value for key, value in message.items() if value is not None and key != "tool_calls"}
+    copy["content"] = _content(message.get("content"), role, where)
+    if calls := message.get("tool_calls"):
+        if not _is_list(calls):
+            raise MonokernelError(f"The tool_calls of {where} must be a list.")
+        copy["tool_calls"] = [_tool_call(call, where) for call in calls]
+    return copy
+
+
+def _content(content: Any, role: str, where: str) -> str:
+    if isinstance(content, str):
+        return content
+    if content is None and role == "assistant":
+        return ""
+    if _is_list(content):
+        texts = [part.get("text") if isinstance(part, Mapping) else None for part in content]
+        if all(isinstance(text, str) for text in texts):
+            return "".join(map(str, texts))
+    raise MonokernelError(f"The content of {where} must be a string or a list of text parts.")
+
+
+def _tool_call(call: Any, where: str) -> dict[str, Any]:
+    function = call.get("function", call) if isinstance(call, Mapping) else None
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        raise MonokernelError(f"Each tool call in {where} must be a dict that names its function.")
+    arguments = function.get("arguments") or {}
+    if isinstance(arguments, str):
+        try:
+            arguments = json.loads(arguments)
+        except (ValueError, RecursionError) as error:
+            raise MonokernelError(
+                f"The arguments of the call to {function['name']} in {where} are not JSON: {error}."
+            ) from None
+    outer = {key: value for key, value in call.items() if key not in ("name", "arguments")}
+    return {"type": "function", **outer, "function": {"name": function["name"], "arguments": arguments}}

@@ -1,0 +1,148 @@
+"""Load a model from any of the MODEL forms."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from monokernel.loader.assemble import assemble
+from monokernel.loader.files import GgufFile, open_gguf
+from monokernel.loader.metadata import Metadata
+from monokernel.loader.resolve import Spec, resolve, spec_text
+from monokernel.loader.synthetic import PREFIX, Synthetic
+from monokernel.loader.template import ChatTemplate
+from monokernel.loader.tokenizer import Tokenizer
+from monokernel.loader.vocabulary import Vocabulary, read_vocabulary
+from monokernel.loader.weights import Weights
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+class Model:
+    """A checked model. Whatever takes time to build is built on first use."""
+
+    def __init__(
+        self,
+        name: str,
+        path: Path | None,
+        metadata: Metadata,
+        outline: Weights,
+        *,
+        generate: Callable[[], Weights] | None = None,
+        pre_tokenizer: str | None = None,
+        chat_template: str | None = None,
+    ) -> None:
+        self.name = name
+        #: The GGUF file, or its first part. None for a `synthetic:` model.
+        self.path = path
+        self.metadata = metadata
+        #: The shapes and types of `weights`, at no cost. Do not read its data.
+        self.outline = outline
+        #: The weights are random. That also holds for a synthetic model that was exported to a file.
+        self.synthetic = str(metadata.values.get("general.name")).startswith(PREFIX)
+        self._generate = generate
+        self._pre_tokenizer = pre_tokenizer
+        self._chat_template = chat_template
+
+    def __repr__(self) -> str:
+        return f"Model({self.name!r})"
+
+    @cached_property
+    def weights(self) -> Weights:
+        return self._generate() if self._generate else self.outline
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer(self.metadata, self._vocabulary, self._pre_tokenizer)
+
+    @cached_property
+    def template(self) -> ChatTemplate:
+        """The chat template. Raises when `has_template` is false."""
+        return ChatTemplate.of_model(self.metadata, self.tokenizer, self._chat_template)
+
+    @property
+    def has_template(self) -> bool:
+        return self._chat_template is not None or bool(self.metadata.text("tokenizer.chat_template", ""))
+
+    @property
+    def end_tokens(self) -> tuple[int, ...]:
+        """Every token that ends a reply, the file's own EOS first."""
+        return self._vocabulary.end_tokens
+
+    @cached_property
+    def sampling_defaults(self) -> dict[str, float | int]:
+        """Those of `temperature`, `top_k`, `top_p` and `min_p` that the file recommends."""
+        defaults: dict[str, float | int] = {}
+        for name, key in (
+            ("temperature", "temp"),
+            ("top_k", "top_k"),
+            ("top_p", "top_p"),
+            ("min_p", "min_p"),
+        ):
+            if f"general.sampling.{key}" in self.metadata:
+                value = min(max(self.metadata.number(f"general.sampling.{key}"), 0.0), 2.0**31 - 1)
+                # The shortest decimal of the float32 is what the author wrote: 0.7, not 0.699999988.
+                defaults[name] = int(value) if name == "top_k" else float(str(np.float32(value)))
+        return defaults
+
+    @cached_property
+    def _vocabulary(self) -> Vocabulary:
+        return read_vocabulary(self.metadata)
+
+
+def load_model(spec: Spec, *, pre_tokenizer: str | None = None, chat_template: str | None = None) -> Model:
+    """Load a GGUF file, a checkpoint folder, `owner/repo[:QUANT]` or `synthetic:NAME[:MIX]`.
+
+    `pre_tokenizer` overrides the file's `tokenizer.ggml.pre`, and `chat_template`, which is Jinja
+    source, overrides its template.
+    """
+    return build_model(spec, open_source(spec), pre_tokenizer=pre_tokenizer, chat_template=chat_template)
+
+
+def load_tokenizer(spec: Spec, *, pre_tokenizer: str | None = None) -> Tokenizer:
+    """Load just the tokenizer, so that vocabulary-only files and other architectures work too."""
+    source = open_source(spec)
+    metadata = source.metadata() if isinstance(source, Synthetic) else source.metadata
+    return Tokenizer(metadata, read_vocabulary(metadata), pre_tokenizer)
+
+
+def open_source(spec: Spec) -> GgufFile | Synthetic:
+    """Find what `spec` names, downloading and converting as needed, without checking that it runs."""
+    text = spec_text(spec)
+    return Synthetic.parse(text) if text.startswith(PREFIX) else open_gguf(resolve(spec))
+
+
+def build_model(
+    spec: Spec,
+    source: GgufFile | Synthetic,
+    *,
+    pre_tokenizer: str | None = None,
+    chat_template: str | None = None,
+) -> Model:
+    """Check that `source`, opened from `spec`, runs."""
+    if isinstance(source, Synthetic):
+        name, path, metadata, outline = source.name, None, source.metadata(), source.outline()
+    else:
+        name, path, metadata = display_name(spec), source.path, source.metadata
+        outline = assemble(metadata, source.tensors)
+    generate = source.weights if isinstance(source, Synthetic) else None
+    return Model(
+        name,
+        path,
+        metadata,
+        outline,
+        generate=generate,
+        pre_tokenizer=pre_tokenizer,
+        chat_template=chat_template,
+    )
+
+
+def display_name(spec: Spec) -> str:
+    """A file's or folder's own name, or a repo as the user wrote it."""
+    text = spec_text(spec)
+    path = os.path.expanduser(text)
+    return os.path.basename(os.path.abspath(path)) if os.path.exists(path) else text

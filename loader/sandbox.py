@@ -1,0 +1,109 @@
+"""Run templates in one child process, which starts on first use and ends with this one."""
+
+from __future__ import annotations
+
+import atexit
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+#: Processor time for one rendering.
+MAX_SECONDS = 3
+MAX_MEMORY = 1 << 30
+MAX_CHARACTERS = 16 << 20
+
+# Isolated mode keeps the working folder off the child's path. It is told where Jinja is instead.
+_BOOT = (
+    "import json, runpy, sys; sys.path += json.loads(sys.argv.pop(1)); "
+    "runpy.run_path(sys.argv.pop(1), run_name='__main__')"
+)
+
+
+class TemplateError(Exception):
+    """Its message completes the sentence "The chat template ..."."""
+
+
+class _Worker:
+    def __init__(self) -> None:
+        self.forget()
+
+    def forget(self) -> None:
+        """Start afresh. A forked process must not talk to its parent's child."""
+        self._lock = threading.Lock()
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def ask(self, request: bytes) -> bytes:
+        with self._lock:
+            try:
+                return self._exchange(request)
+            except BaseException:  # Ctrl-C too: a late answer would be taken for the next one.
+                self.stop()
+                raise
+
+    def stop(self) -> None:
+        process, self._process = self._process, None
+        if process:
+            process.kill()
+            with suppress(OSError), process:
+                pass  # Leaving the block closes the pipes and reaps the child.
+
+    def _exchange(self, request: bytes) -> bytes:
+        try:
+            if self._process is None or self._process.poll() is not None:
+                self.stop()
+                self._process = _start()
+            process = self._process
+            assert process.stdin and process.stdout
+            process.stdin.write(request + b"\n")
+            process.stdin.flush()
+            answer: bytes = process.stdout.readline()
+        except OSError as error:
+            raise TemplateError(f"could not be run: {error}") from error
+        if answer.endswith(b"\n"):
+            return answer
+        if process.wait() == -signal.SIGPROF:
+            raise TemplateError(f"ran past its time limit of {MAX_SECONDS} seconds")
+        raise TemplateError(f"ended the process that renders it, with status {process.returncode}")
+
+
+def _start() -> subprocess.Popen[bytes]:
+    specs = filter(None, map(find_spec, ("jinja2", "markupsafe")))
+    path = json.dumps([str(Path(spec.origin).parents[1]) for spec in specs if spec.origin])
+    script = str(Path(__file__).with_name("template_worker.py"))
+    limits = map(str, (MAX_SECONDS, MAX_MEMORY, MAX_CHARACTERS))
+    return subprocess.Popen(
+        [sys.executable, "-I", "-S", "-c", _BOOT, path, script, *limits],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,  # Out of reach of the terminal's Ctrl-C.
+    )
+
+
+_worker = _Worker()
+atexit.register(_worker.stop)
+os.register_at_fork(after_in_child=_worker.forget)
+
+
+def _run(source: str, variables: dict[str, Any] | None) -> Any:
+    answer = json.loads(_worker.ask(json.dumps({"source": source, "variables": variables}).encode()))
+    if "error" in answer:
+        raise TemplateError(answer["error"])
+    return answer["result"]
+
+
+def variables_read(source: str) -> frozenset[str]:
+    """Compile a template, and return the names that it takes from its caller."""
+    return frozenset(_run(source, None))
+
+
+def render(source: str, variables: dict[str, Any]) -> str:
+    """Render a template with variables that JSON can hold."""
+    return str(_run(source, variables))
