@@ -56,8 +56,7 @@ def read_rope(metadata: Metadata, architecture: str, head_dim: int, divisors: Ve
         slow = metadata.number(f"{key}.scaling.yarn_beta_slow", 1.0, low=1e-6)
         stretched = _yarn_ramp(base, head_dim, original or context, fast, slow)
         frequencies *= 1 - stretched + stretched / factor
-        usual = 1 + 0.1 * math.log(max(factor, 1))
-        magnitude *= metadata.number(f"{key}.scaling.yarn_attn_factor", usual, low=0)
+        magnitude *= 1 + 0.1 * math.log(max(factor, 1))
         context = max(context, int(min(original * factor, 2**32)))
     elif kind != "none":
         raise MonokernelError(

@@ -43,7 +43,8 @@ class ChatTemplate:
         if source := metadata.text("tokenizer.chat_template", ""):
             return cls(source, tokenizer, tool_source=metadata.text("tokenizer.chat_template.tool_use", ""))
         raise MonokernelError(
-            f"{metadata.source} has no chat template. Give it raw text with --raw, or a template with {_OVERRIDE}."
+            f"{metadata.source} has no chat template. "
+            f"Give it raw text with --raw, or a template with {_OVERRIDE}."
         )
 
     def render(
@@ -66,7 +67,7 @@ class ChatTemplate:
         think: bool | None = None,
         add_generation_prompt: bool = True,
     ) -> list[int]:
-        """The prompt's ids, with one BOS if the model wants it. `think=None` leaves the template's default."""
+        """The prompt's ids, with one BOS if the model wants it. With `think=None` the template decides."""
         parts = self.parts(messages, tools=tools, think=think, add_generation_prompt=add_generation_prompt)
         return self._tokenizer.with_bos(self._tokenizer.encode_parts(parts))
 
