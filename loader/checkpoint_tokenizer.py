@@ -142,7 +142,7 @@ def _special_ids(folder: Path, settings: Json, tokens: list[str]) -> Json:
         """The tokenizer's own token for a role, then those that the model's configs list."""
         named = settings.get(f"{role}_token")
         text = named["content"] if isinstance(named, dict) else named
-        found = [tokens.index(text)] if text is not None and text in tokens else []
+        found: list[Any] = [tokens.index(text)] if text is not None and text in tokens else []
         for config in configs:
             listed = config.get(f"{role}_token_id")
             found += listed if isinstance(listed, list) else [listed]

@@ -88,12 +88,13 @@ class ChatTemplate:
         self, messages: Sequence[Message], tools: Sequence[Tool] | None, think: bool | None, prompt: bool
     ) -> tuple[str, _Disguise]:
         history, schemas = normalise_messages(messages), normalise_tools(tools)
-        if schemas and not self.supports_tools:
-            raise MonokernelError(
-                "This model's chat template has no place for tools, so the model would never see them. "
-                f"Leave them out, or give a template that has with {_OVERRIDE}."
-            )
         source = self._tool_source if schemas else self.source
+        calls = any("tool_calls" in message for message in history)
+        if (schemas and not self.supports_tools) or (calls and "tool_calls" not in source):
+            raise MonokernelError(
+                "This model's chat template has no place for tools or their calls, and would drop them. "
+                f"Leave them out, or give another template with {_OVERRIDE}."
+            )
         disguise = _Disguise(self._keys, source + _as_json([history, schemas]))
         variables = {
             "messages": [disguise.message(message) for message in history],
@@ -121,8 +122,9 @@ class _Disguise:
     """
 
     def __init__(self, keys: Iterable[str], everything: str) -> None:
-        lowered = everything.lower()
-        unused = (c for c in map(chr, _STAND_INS) if c not in everything and _escaped(c) not in lowered)
+        taken = everything.lower()
+        # A stand-in must not occur as a JSON escape either, and the escape's last half shows that.
+        unused = (c for c in map(chr, _STAND_INS) if c not in taken and _escaped(c)[-5:] not in taken)
         try:
             self._swaps = [(key, next(unused)) for key in sorted(keys)]
         except StopIteration:

@@ -1,0 +1,50 @@
+"""Outside sources of truth: llama.cpp's programs and the shared test data."""
+
+import ast
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from monokernel import Engine
+
+SHARED = Path(__file__).resolve().parents[3] / "shared" / "data"
+
+
+def shared(name):
+    if not (SHARED / name).exists():
+        pytest.skip(f"../shared/data/{name} is absent")
+    return SHARED / name
+
+
+def llama(program, *arguments, stdin=b""):
+    """Run one of llama.cpp's programs, and return its stdout."""
+    if not shutil.which(program):
+        pytest.skip(f"{program} is not on PATH")
+    done = subprocess.run([program, *map(str, arguments)], input=stdin, capture_output=True, timeout=600)
+    assert done.returncode == 0, done.stderr.decode(errors="replace")[-2000:]
+    return done.stdout.decode(errors="replace")
+
+
+def llama_tokenize(path, text, *flags):
+    flags = ("--ids", "--log-disable", "--no-escape", "--stdin", *flags)
+    return ast.literal_eval(llama("llama-tokenize", "-m", path, *flags, stdin=text.encode()).strip())
+
+
+def llama_last_logits(path, text, folder):
+    """The ids that llama.cpp makes of `text`, and its logits after the last."""
+    llama("llama-debug", "-m", path, "-p", text, "-t", 1, "--save-logits", "--logits-output-dir", folder)
+    stem = Path(folder) / f"llamacpp-{Path(path).stem}"
+    return np.fromfile(f"{stem}-tokens.bin", np.int32).tolist(), np.fromfile(f"{stem}.bin", np.float32)
+
+
+def our_logits(path, ids):
+    with Engine(path, device="cpu", max_context=len(ids) + 1) as engine:
+        return engine.logits(ids)
+
+
+def relative_error(ours, theirs):
+    """The worst relative L2 error over the leading axes."""
+    return float(np.max(np.linalg.norm(ours - theirs, axis=-1) / np.linalg.norm(theirs, axis=-1)))

@@ -1,0 +1,149 @@
+"""The loader against llama.cpp's own programs."""
+
+import random
+
+import gguf
+import numpy as np
+import pytest
+
+from monokernel.loader.convert import convert
+from monokernel.loader.describe import describe
+from monokernel.loader.mixes import MIXES
+from monokernel.loader.model import DEFAULT_MODEL, load_model, load_tokenizer
+from monokernel.loader.synthetic import SHAPES, Shape, write_synthetic
+from tests.loader.checkpoints import sentencepiece_tokenizer, tiny_checkpoint
+from tests.loader.oracles import llama, llama_last_logits, llama_tokenize, our_logits, relative_error, shared
+from tests.loader.test_model import contents
+from tests.models import tiny_gguf
+
+pytestmark = pytest.mark.slow
+
+PROMPT = "The quick brown fox jumps over the lazy dog, and then it naps. " * 4 + "Why"
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+LLAMA3 = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "original_max_position_embeddings": 64,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+}
+CHECKPOINTS = {
+    "llama": {},
+    "llama-3": {"rope_scaling": LLAMA3, "tie_word_embeddings": True},
+    "llama-linear": {"rope_scaling": {"rope_type": "linear", "factor": 4.0}},
+    "mistral": {"model_type": "mistral", "tokenizer": sentencepiece_tokenizer(), "sliding_window": None},
+    "qwen2": {"model_type": "qwen2", "hidden_size": 448, "num_attention_heads": 7, "num_key_value_heads": 1},
+    "qwen3": {"model_type": "qwen3"},
+    "qwen3-yarn": {"model_type": "qwen3", "rope_scaling": YARN},
+    "qwen2-yarn": {"model_type": "qwen2", "rope_scaling": YARN | {"attention_factor": 1.3}},
+}
+
+
+def awkward_text():
+    bits = [
+        *["Hello", "world", "the", "THE", "camelCase", "I'm", "we'LL", "'S", "3", "2024", "1234567", "3.14"],
+        *[" ", " ", " ", "  ", "    ", "\n", "\n\n", "\r\n", "\t", "\u00a0", "\u3000"],
+        *[
+            "!",
+            "...",
+            "?!",
+            "/",
+            "(",
+            ")",
+            "_",
+            "`",
+            '"',
+            "\\n",
+            "é",
+            "Äpfel",
+            "нещо",
+            "我想",
+            "កាន់",
+            "٣",
+            "½",
+            "🦙",
+        ],
+    ]
+    return "".join(random.Random(0).choices(bits, k=5000))
+
+
+@pytest.mark.parametrize("pre", ["gpt-2", "smollm", "qwen2", "llama-bpe", "smaug-bpe"])
+def test_each_pre_tokenizer_cuts_as_llama_tokenize_does(tmp_path, pre):
+    """Under a vocabulary that joins any two bytes, a cut in another place changes the ids."""
+    letters = load_tokenizer("synthetic:tiny").vocabulary.tokens[:256]
+    used = sorted({letters[byte] for byte in awkward_text().encode()})
+    pairs = [(left, right) for left in used for right in used]
+    random.Random(0).shuffle(pairs)
+    tokens = [*letters, "<|endoftext|>", "<|im_start|>", "<|im_end|>", *map("".join, pairs)]
+    keys = {"pre": pre, "tokens": tokens, "merges": [*map(" ".join, pairs)], "token_type": None}
+    path = tiny_gguf(
+        tmp_path / "m.gguf", vocab=len(tokens), metadata={f"tokenizer.ggml.{k}": v for k, v in keys.items()}
+    )
+    assert load_tokenizer(path).encode(awkward_text()) == llama_tokenize(path, awkward_text(), "--no-bos")
+
+
+@pytest.mark.parametrize("name", ["gpt-2", "llama-spm", "smollm2"])
+def test_real_vocabularies_give_llama_tokenizes_ids(name):
+    path = load_model(DEFAULT_MODEL).path if name == "smollm2" else shared(f"vocab/ggml-vocab-{name}.gguf")
+    text = awkward_text() + "<s>Hi</s> there<|im_end|>\n<|endoftext|>"
+    assert load_tokenizer(path).encode(text) == llama_tokenize(path, text, "--no-bos", "--no-parse-special")
+    assert load_tokenizer(path).encode_prompt(text, special=True) == llama_tokenize(path, text)
+
+
+@pytest.mark.parametrize("name", CHECKPOINTS)
+def test_llama_cpp_gets_our_logits_from_what_convert_writes(tmp_path, name):
+    tiny_checkpoint(tmp_path / "source", **CHECKPOINTS[name])
+    path = convert(tmp_path / "source", tmp_path / "m.gguf", "F32")
+    ids, theirs = llama_last_logits(path, PROMPT, tmp_path)
+    assert ids == load_tokenizer(path).encode_prompt(PROMPT)
+    assert relative_error(our_logits(path, ids)[-1], theirs) < 5e-3
+
+
+def test_llama_cpp_answers_from_the_converted_default_model():
+    question = ("-p", "What is the capital of France?", "--jinja", "--single-turn")
+    assert "Paris" in llama(
+        "llama-completion", "-m", load_model(DEFAULT_MODEL).path, *question, "-n", 16, "--temp", 0, "-t", 1
+    )
+
+
+def test_convert_quantizes_as_well_as_llama_quantize(tmp_path):
+    tensors = tiny_checkpoint(tmp_path / "source")
+    llama(
+        "llama-quantize",
+        convert(tmp_path / "source", tmp_path / "f32.gguf", "F32"),
+        tmp_path / "theirs.gguf",
+        "Q4_0",
+        1,
+    )
+    ours, theirs = (
+        load_model(convert(tmp_path / "source", tmp_path / "ours.gguf")),
+        load_model(tmp_path / "theirs.gguf"),
+    )
+    np.testing.assert_array_equal(ours.weights.layers[1].k.data, theirs.weights.layers[1].k.data)
+    heads = [
+        gguf.dequantize(model.weights.head.data, gguf.GGMLQuantizationType.Q6_K) for model in (ours, theirs)
+    ]
+    our_error, their_error = (np.std(head - tensors["lm_head.weight"]) for head in heads)
+    assert our_error < 1.05 * their_error
+
+
+@pytest.mark.parametrize("mix", MIXES)
+@pytest.mark.parametrize(
+    "shape", [Shape(n_layers=17, n_kv_heads=1, tied=False), Shape(n_layers=9, hidden=96)]
+)
+def test_a_synthetic_mix_has_llama_quantizes_types(tmp_path, monkeypatch, shape, mix):
+    monkeypatch.setitem(SHAPES, "deep", shape)
+    write_synthetic("deep:F16", tmp_path / "f16.gguf")
+    llama("llama-quantize", tmp_path / "f16.gguf", tmp_path / "m.gguf", mix, 1)
+    assert set(describe(f"synthetic:deep:{mix}").tensors) == set(describe(tmp_path / "m.gguf").tensors)
+
+
+def test_llama_bench_runs_a_synthetic_export(tmp_path):
+    write_synthetic("smollm2-135m:Q4_K_M", tmp_path / "m.gguf")
+    assert "tg4" in llama("llama-bench", "-m", tmp_path / "m.gguf", "-p", 0, "-n", 4, "-r", 1, "-t", 1)
+
+
+@pytest.mark.parametrize("flags", [(), ("--no-tensor-first-split",)])
+def test_a_file_split_by_llama_cpp_loads(tiny, tmp_path, flags):
+    llama("llama-gguf-split", "--split-max-tensors", 10, *flags, tiny, tmp_path / "m")
+    assert contents(next(tmp_path.glob("m-00001-*"))) == contents(tiny)

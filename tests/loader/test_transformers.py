@@ -1,0 +1,70 @@
+"""The loader against Hugging Face transformers."""
+
+import numpy as np
+import pytest
+
+from monokernel.loader.convert import convert
+from monokernel.loader.model import DEFAULT_MODEL, load_model
+from monokernel.loader.template import ChatTemplate
+from tests.loader.checkpoints import VOCAB, tiny_checkpoint
+from tests.loader.oracles import our_logits, relative_error, shared
+from tests.loader.test_llama_cpp import CHECKPOINTS, YARN, awkward_text
+from tests.loader.test_template import TOOLS, called, user
+from tests.loader.test_tokenizer import TINY
+
+pytestmark = pytest.mark.slow
+
+# llama.cpp ignores these two keys for dense models, so only transformers can vouch for them.
+BETAS = {"model_type": "qwen3", "rope_scaling": YARN | {"beta_fast": 8.0, "beta_slow": 2.0}}
+
+
+@pytest.fixture(scope="module")
+def transformers():
+    return pytest.importorskip("transformers")
+
+
+@pytest.mark.parametrize("options", [*CHECKPOINTS.values(), BETAS], ids=[*CHECKPOINTS, "yarn-betas"])
+def test_a_converted_checkpoint_gives_its_logits_at_every_position(transformers, tmp_path, options):
+    torch = pytest.importorskip("torch")
+    tiny_checkpoint(tmp_path / "source", dtype="F32", **options)
+    ids = np.random.default_rng(0).integers(VOCAB, size=200).tolist()
+    with torch.no_grad():
+        model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "source")
+        theirs = model(torch.tensor([ids])).logits[0].numpy()
+    assert (
+        relative_error(our_logits(convert(tmp_path / "source", tmp_path / "m.gguf", "F32"), ids), theirs)
+        < 5e-3
+    )
+
+
+@pytest.mark.parametrize(
+    "name", ["Qwen-Qwen3-0.6B", "Qwen-Qwen2.5-7B-Instruct", "meta-llama-Llama-3.2-3B-Instruct"]
+)
+@pytest.mark.parametrize("tools", [None, TOOLS])
+@pytest.mark.parametrize("think", [None, True, False])
+def test_published_templates_render_alike(transformers, name, tools, think):
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    source = shared(f"templates/{name}.jinja").read_text()
+    messages = [
+        {"role": "system", "content": " Be <brief>. "},
+        user("\nIs 1 < 2? </think>"),
+        {"role": "assistant", "content": "<think>\nhmm\n</think>\n\nYes <b>"},
+        user("Time? 🦩"),
+        called({"zone": "<é>", "dst": True}) | {"content": ""},
+        {"role": "tool", "content": '{"at": "<noon>"}'},
+    ]
+    extra = {"bos_token": "<|endoftext|>"} | ({} if think is None else {"enable_thinking": think})
+    theirs, _ = render_jinja_template(
+        [messages], tools, chat_template=source, add_generation_prompt=True, **extra
+    )
+    assert ChatTemplate(source, TINY).render(messages, tools=tools, think=think) == theirs[0]
+
+
+def test_the_default_models_prompt_has_the_same_ids(transformers):
+    messages = [user("\n" + awkward_text())]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(DEFAULT_MODEL)
+    theirs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)[
+        "input_ids"
+    ]
+    assert load_model(DEFAULT_MODEL).template.encode(messages) == theirs
