@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Collection, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from itertools import groupby
 
 import gguf
 import numpy as np
 from numpy.typing import NDArray
 
+from monokernel.kernel.plan import matrices_of
 from monokernel.loader.weights import Layer, Matrix, Weights
 from monokernel.runtime.device import NON_FINITE, PAGE_SIZE, Burst, Capacity, Row
 from monokernel.runtime.sampling import sample
@@ -37,7 +40,10 @@ class ReferenceDevice:
         self._weights = weights
         self._config = config = weights.config
         self._end_tokens = frozenset(end_tokens)
-        self._dense: dict[Matrix, Array] = {}
+        matrices = matrices_of(weights)
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:  # This is most of the start-up time.
+            dense = pool.map(lambda matrix: _dequantize(matrix.data, matrix.type), matrices)
+            self._dense = dict(zip(matrices, dense, strict=True))
         self._page_table = np.zeros((capacity.slots, -(-capacity.max_context // PAGE_SIZE)), np.intp)
         self._page_shape = (config.n_layers, 2, PAGE_SIZE, config.n_kv_heads, config.head_dim)
         self._kv_type = np.float32 if float32_kv else np.float16
@@ -130,8 +136,6 @@ class ReferenceDevice:
         return np.asarray(x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + self._config.rms_eps) * gain)
 
     def _project(self, x: Array, matrix: Matrix, bias: Array | None = None) -> Array:
-        if matrix not in self._dense:
-            self._dense[matrix] = _dequantize(matrix.data, matrix.type)
         y: Array = (self._dense[matrix] @ x.T).T
         return y if bias is None else y + bias
 
@@ -147,6 +151,7 @@ def _attend(q: Array, keys: Array, values: Array, positions: NDArray[np.intp]) -
     return np.asarray(mixed.transpose(2, 0, 1, 3).reshape(q.shape))
 
 
+@np.errstate(all="ignore")
 def _dequantize(data: NDArray[np.uint8], type_name: str) -> Array:
     return np.asarray(gguf.dequantize(data, gguf.GGMLQuantizationType[type_name]), np.float32)
 

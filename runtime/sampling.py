@@ -13,7 +13,7 @@ _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 def distribution(logits: NDArray[np.float32], sampling: Sampling) -> NDArray[np.float64]:
     """The probability with which `sample` picks each token; zero for those that a filter drops."""
     if sampling.temperature == 0:
-        return (np.arange(len(logits)) == logits.argmax()).astype(np.float64)
+        return np.asarray(np.arange(len(logits)) == logits.argmax(), np.float64)
     # Each token's probability relative to the likeliest one. The filters only ever raise a floor
     # on the logit, which is why they keep ties.
     with np.errstate(over="ignore"):

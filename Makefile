@@ -1,0 +1,40 @@
+VENV ?= .venv
+PYTHON ?= python3
+BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest
+PROMPT ?= What is the capital of France?
+
+# The tests in tests/device drive the real driver API: on a GPU if there is one, else on the emulator.
+GPU_OR_EMULATOR = $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),,$(BIN)/python -m tests.emulator --)
+
+.PHONY: run test test-full lint
+
+run: $(VENV)/.has-base
+	$(BIN)/monokernel generate --temp 0 -n 256 "$(PROMPT)"
+
+test: $(VENV)/.has-test
+	$(PYTEST) -m "not slow" --ignore tests/device
+	$(GPU_OR_EMULATOR) $(PYTEST) -m "not slow" tests/device
+
+test-full: $(VENV)/.has-test $(VENV)/.has-oracles
+	$(PYTEST) --ignore tests/device
+	$(GPU_OR_EMULATOR) $(PYTEST) tests/device
+
+lint: $(VENV)/.has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(wildcard monokernel/cuda/*.cu monokernel/cuda/*.cuh)
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.has-base: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check -e .
+	@touch $@
+
+# One stamp for each extra of pyproject.toml.
+$(VENV)/.has-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check -e ".[$*]"
+	@touch $@

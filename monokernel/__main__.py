@@ -1,0 +1,3 @@
+from monokernel.cli.main import main
+
+main(prog_name="monokernel")

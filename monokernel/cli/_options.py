@@ -1,0 +1,29 @@
+"""Options that several commands share."""
+
+from __future__ import annotations
+
+import click
+
+
+def _default_model(_context: click.Context, _parameter: click.Parameter, value: str | None) -> str:
+    from monokernel.loader.model import DEFAULT_MODEL
+
+    return DEFAULT_MODEL if value is None else value
+
+
+model_option = click.option(
+    "-m",
+    "--model",
+    metavar="MODEL",
+    callback=_default_model,
+    help="GGUF file, owner/repo[:QUANT], checkpoint folder or synthetic:NAME. Default: SmolLM2-135M.",
+)
+device_option = click.option(
+    "--device", default="auto", show_default=True, metavar="auto|cuda|cuda:N|cpu", help="Where to run."
+)
+pre_tokenizer_option = click.option(
+    "--pre-tokenizer", metavar="NAME", help="Use this BPE pre-tokenizer instead of the one the file names."
+)
+encoding_option = click.option(
+    "--encoding", metavar="NAME", help="Encoding of the input text. Default: UTF-8, or what a BOM says."
+)

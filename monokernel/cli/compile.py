@@ -1,0 +1,61 @@
+"""`monokernel compile`."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+
+import click
+
+from monokernel.cli._options import model_option
+from monokernel.errors import MonokernelError
+
+
+@click.command("compile")
+@model_option
+@click.option("--arch", metavar="sm_NN", default="sm_90", show_default=True, help="The GPU architecture.")
+@click.option(
+    "--rows", type=click.Choice([8, 16]), default=8, show_default=True, help="Most rows in a step; 8 decodes."
+)
+@click.option("-o", "--output", metavar="FILE", help="Write the CUBIN here.")
+@click.option("--json", "as_json", is_flag=True, help="Print the resource use as one JSON object.")
+def command(model: str, arch: str, rows: int, output: str | None, as_json: bool) -> None:
+    """Compile a model's kernel and show its resource use.
+
+    It needs no GPU. The grid is sized for the architecture's best-known card.
+    """
+    from monokernel.cache import write_atomically
+    from monokernel.kernel.compiler import ARCHITECTURES, compile_plan
+    from monokernel.kernel.plan import make_plan
+    from monokernel.loader.model import load_model
+
+    match = re.fullmatch(r"(?:sm_?)?([0-9]{2,3})", arch.lower())
+    if not match or int(match[1]) not in ARCHITECTURES:
+        known = ", ".join(f"sm_{number}" for number in ARCHITECTURES)
+        raise MonokernelError(f"The architecture {arch!r} is not supported. Choose one of {known}.")
+    loaded = load_model(model)
+    if output and loaded.path and os.path.exists(output) and loaded.path.samefile(output):
+        raise MonokernelError(f"{output} is the model itself. Choose another output file.")
+    plan = make_plan(loaded.outline, int(match[1]))
+    binary = compile_plan(plan, rows)
+    if output is not None:
+        write_atomically(output, binary.cubin)
+
+    facts = {
+        "model": loaded.name,
+        "arch": f"sm_{plan.arch}",
+        "rows": rows,
+        "blocks": plan.blocks,
+        "threads": plan.threads,
+        "registers": binary.registers,
+        "shared_bytes": binary.shared_bytes,
+        "stack_bytes": binary.stack_bytes,
+        "spill_bytes": binary.spill_bytes,
+        "cubin_bytes": len(binary.cubin),
+    }
+    if as_json:
+        click.echo(json.dumps(facts))
+    else:
+        for name, value in facts.items():
+            click.echo(f"{name.replace('_', ' '):14}{format(value, ',' if isinstance(value, int) else '')}")

@@ -1,0 +1,131 @@
+"""`monokernel inspect`."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from monokernel.cli._options import pre_tokenizer_option
+from monokernel.errors import MonokernelError
+
+if TYPE_CHECKING:
+    from monokernel.loader.describe import Description
+
+
+@click.command("inspect")
+@click.argument("model")
+@click.option(
+    "-c",
+    "--ctx-size",
+    "context",
+    type=click.IntRange(0),
+    help="The context to size memory for; 0 is the model's. Default: that, up to 8192.",
+)
+@pre_tokenizer_option
+@click.option("--tensors", "list_tensors", is_flag=True, help="Also list every tensor.")
+@click.option("--json", "as_json", is_flag=True, help="Print the facts as one JSON object.")
+def command(
+    model: str, context: int | None, pre_tokenizer: str | None, list_tensors: bool, as_json: bool
+) -> None:
+    """Show a model's shapes, types and memory needs.
+
+    It needs no GPU. A model that the kernel cannot run is still described, and the exit status is 1.
+    """
+    from monokernel.loader.describe import describe
+
+    description = describe(model, pre_tokenizer=pre_tokenizer)
+    facts = _facts(description, context)
+    if list_tensors:
+        facts["tensors"] = [
+            {"name": t.name, "type": t.type, "shape": t.shape, "bytes": t.size} for t in description.tensors
+        ]
+    if as_json:
+        click.echo(json.dumps(facts))
+    else:
+        for label, text in _lines(facts):
+            # Names come from the file, and must not steer the terminal.
+            click.echo("".join(c if c.isprintable() else "\ufffd" for c in f"{label:18}{text}"))
+    if facts["problem"]:
+        raise MonokernelError(facts["problem"])
+
+
+def _facts(description: Description, context: int | None) -> dict[str, Any]:
+    from monokernel.kernel.plan import ARCHITECTURES, make_plan
+    from monokernel.limits import PAGE_SIZE
+    from monokernel.runtime.devices import cpu_weight_bytes
+    from monokernel.runtime.engine import context_size
+    from monokernel.runtime.pages import pages_for
+
+    types: dict[str, dict[str, int]] = {}
+    for tensor in description.tensors:
+        entry = types.setdefault(tensor.type, {"tensors": 0, "bytes": 0})
+        entry["tensors"] += 1
+        entry["bytes"] += tensor.size
+    facts: dict[str, Any] = {
+        "model": description.name,
+        "path": description.path and str(description.path),
+        "architecture": description.architecture,
+        "parameters": description.parameters,
+        "types": dict(sorted(types.items(), key=lambda item: -item[1]["bytes"])),
+    }
+    problem = description.problem
+    if model := description.model:
+        weights, config = model.outline, model.outline.config
+        shapes = ("n_layers", "hidden", "ffn", "n_heads", "n_kv_heads", "head_dim", "vocab", "context_length")
+        facts |= {name: getattr(config, name) for name in shapes}
+        facts |= {
+            "synthetic": model.synthetic,
+            "tied_head": weights.head is weights.embedding,
+            "chat_template": model.has_template,
+            "cpu_weight_bytes": cpu_weight_bytes(weights),
+        }
+        try:
+            plan = make_plan(weights, ARCHITECTURES[0])  # These sizes are the same on every architecture.
+        except MonokernelError as error:
+            problem = problem or str(error)
+        else:
+            context = context_size(context, config)
+            facts |= {
+                "weight_bytes_per_token": plan.step_bytes,
+                "kv_bytes_per_position": plan.kv_page_bytes // PAGE_SIZE,
+                "gpu_weight_bytes": plan.weight_bytes,
+                "context": context,
+                "kv_bytes": pages_for(context) * plan.kv_page_bytes,
+            }
+    return facts | {"runs": problem is None, "problem": problem}
+
+
+def _lines(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    yield "Model", facts["model"] + (" (synthetic: random weights)" if facts.get("synthetic") else "")
+    if facts["path"]:
+        yield "File", facts["path"]
+    yield "Architecture", f"{facts['architecture']}, {facts['parameters']:,} parameters"
+    if "n_layers" in facts:
+        yield "Layers", "{n_layers}, hidden {hidden}, FFN {ffn}".format_map(facts)
+        yield "Heads", "{n_heads} query and {n_kv_heads} KV, of size {head_dim}".format_map(facts)
+        yield "Vocabulary", f"{facts['vocab']:,}, {'tied' if facts['tied_head'] else 'separate'} head"
+        yield "Trained context", f"{facts['context_length']:,}"
+        yield "Chat template", "yes" if facts["chat_template"] else "no"
+    for index, (name, entry) in enumerate(facts["types"].items()):
+        yield "" if index else "Tensor types", f"{name:8}{_size(entry['bytes'])} in {entry['tensors']}"
+    if "kv_bytes" in facts:
+        step, position = _size(facts["weight_bytes_per_token"]), _size(facts["kv_bytes_per_position"])
+        yield "Bytes per token", f"{step} of weights, and {position} of KV for each position"
+        weights, kv = _size(facts["gpu_weight_bytes"]), _size(facts["kv_bytes"])
+        yield "GPU memory", f"{weights} of weights, and {kv} of KV for each context of {facts['context']:,}"
+    if "cpu_weight_bytes" in facts:
+        yield "Memory on cpu", f"{_size(facts['cpu_weight_bytes'])} of weights"
+    yield "Can run", "yes" if facts["runs"] else "no"
+    for index, tensor in enumerate(facts.get("tensors", ())):
+        shape = " x ".join(map(str, tensor["shape"]))
+        yield "" if index else "Tensors", f"{tensor['name']:32} {tensor['type']:7} {shape}"
+
+
+def _size(count: int) -> str:
+    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= scale:
+            return f"{count / scale:.4g} {unit}"
+    return f"{count} B"

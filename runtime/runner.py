@@ -1,0 +1,193 @@
+"""Feeds the scheduler's launches to a device, on the thread of whoever is waiting for a result."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from time import perf_counter
+
+from monokernel.errors import MonokernelError
+from monokernel.runtime.device import Burst, Device
+from monokernel.runtime.jobs import Job
+from monokernel.runtime.scheduler import Launch, Scheduler
+
+
+class Runner:
+    """Runs jobs on a device with no thread of its own.
+
+    A token takes well under a millisecond, so handing each one from an engine thread to its reader
+    would show. Instead a waiting thread takes the *turn* and advances every job by one step; the other
+    waiters sleep until the turn ends. Only the turn's holder touches the scheduler or the device.
+    `submit` and `cancel` take no lock, so they are safe in finalizers and signal handlers.
+    """
+
+    def __init__(self, device: Device, max_burst: int) -> None:
+        self.closed = False
+        self._device = device
+        self._max_burst = max_burst
+        self._scheduler: Scheduler[Job] = Scheduler(device.capacity, max_burst)
+        #: Jobs that were submitted or cancelled since the turn's holder last looked.
+        self._inbox: deque[Job] = deque()
+        #: Every unfinished job, in order of arrival. The scheduler can be rebuilt from it.
+        self._jobs: dict[Job, None] = {}
+        #: The job that is being handed a result, and is inconsistent if that is interrupted.
+        self._receiver: Job | None = None
+        self._burst: Burst | None = None
+        self._launch: Launch[Job] = Launch()
+        self._steps_read = 0
+        self._turn_lock = threading.RLock()
+        self._turn_ended = threading.Condition(self._turn_lock)
+        self._turn_holder: int | None = None
+
+    def submit(self, job: Job) -> None:
+        self._inbox.append(job)
+        self._stop_burst()
+
+    def cancel(self, job: Job) -> None:
+        if not job.done:
+            job.cancelled = True
+            self.submit(job)
+
+    def wait(self, job: Job, ready: Callable[[], bool] | None = None) -> None:
+        """Return once `job` is done or `ready()` holds. An interrupt such as Ctrl-C cancels the job."""
+        me = threading.get_ident()
+        if self._turn_holder == me:
+            raise MonokernelError("The engine cannot be waited on from a signal handler or a finalizer.")
+        try:
+            while not (job.done or (ready and ready())):
+                try:
+                    with self._turn_lock:
+                        if self._turn_holder is not None:
+                            self._turn_ended.wait()
+                            continue
+                        self._turn_holder = me
+                    # The previous holder may have delivered since the loop's test.
+                    if not (job.done or (ready and ready())):
+                        self._take_turn()
+                finally:
+                    if self._turn_holder == me:
+                        self._end_turn(me)
+        except BaseException:
+            self._end_turn(me)  # In case that was what got interrupted.
+            self.cancel(job)
+            raise
+
+    def close(self) -> None:
+        """Cancel every job and close the device."""
+        self.closed = True
+        self._stop_burst()
+        with self._turn_lock:
+            self._turn_ended.wait_for(lambda: self._turn_holder in (None, threading.get_ident()))
+            self._cancel_all()
+            self._device.close()
+
+    def _take_turn(self) -> None:
+        try:
+            if self.closed:
+                self._cancel_all()
+            elif self._inbox:
+                self._read_inbox()
+            elif self._burst is None or self._read_step(self._burst):
+                self._start_launch()
+        except MonokernelError as error:
+            for job in self._scheduler.running:
+                if not job.done:
+                    job.fail(error)
+            self._recover()
+        except BaseException:
+            self._recover()
+            raise
+
+    def _end_turn(self, thread: int) -> None:
+        with self._turn_lock:
+            if self._turn_holder == thread:
+                self._turn_holder = None
+            self._turn_ended.notify_all()
+
+    def _read_inbox(self) -> None:
+        while self._inbox:
+            job = self._inbox[0]
+            if job.cancelled and not job.done:
+                job.cancel()
+            if job.done:
+                self._retire(job)
+            elif job not in self._jobs:
+                self._jobs[job] = None
+                self._scheduler.add(job)
+            self._inbox.popleft()
+
+    def _start_launch(self) -> None:
+        while job := self._scheduler.admit():
+            job.admitted_at = job.admitted_at or perf_counter()
+            self._device.map_pages(job.slot, 0, job.pages)
+        launch = self._scheduler.plan()
+        if launch is None:
+            return
+        if job := launch.scoring:
+            job.take_logits(self._device.logits(launch.rows))
+            if job.done:
+                self._retire(job)
+            return
+        self._burst = self._device.launch(launch.rows, launch.steps)
+        self._launch, self._steps_read = launch, 0
+        if self._inbox or self.closed:  # Whoever arrived just now found no burst to stop.
+            self._stop_burst()
+        launch.prepare_next()
+
+    def _read_step(self, burst: Burst) -> bool:
+        """Deliver one step's tokens, and say whether the device is free for the next launch."""
+        launch = self._launch
+        tokens = burst.read()
+        if tokens is not None:
+            if not self._steps_read:
+                launch.commit_prefill()
+            self._steps_read += 1
+            for job, token in zip(launch.sampling, tokens, strict=True):
+                if not job.done:  # The device may have run past its end.
+                    self._receiver = job
+                    job.take_token(token)
+                    self._receiver = None
+                    if job.done:
+                        self._retire(job)
+            # After the last step, launch again before the caller gets to look at its token.
+            if self._steps_read < launch.steps:
+                return False
+        self._close_burst()
+        return not self._inbox
+
+    def _retire(self, job: Job) -> None:
+        self._stop_burst()
+        self._scheduler.remove(job)
+        self._jobs.pop(job, None)
+
+    def _stop_burst(self) -> None:
+        if (burst := self._burst) is not None:
+            burst.stop()
+
+    def _close_burst(self) -> None:
+        if self._burst is not None:
+            self._burst.close()
+            self._burst = None
+
+    def _recover(self) -> None:
+        """Start afresh from the jobs' tokens, since an exception can leave any update half made."""
+        if self._receiver is not None:
+            self.cancel(self._receiver)
+            self._receiver = None
+        self._jobs = {job: None for job in self._jobs if not job.done}
+        self._scheduler = Scheduler(self._device.capacity, self._max_burst)
+        for job in self._jobs:
+            job.evaluated, job.pages, job.prepared = 0, [], []
+            self._scheduler.add(job)
+        burst, self._burst = self._burst, None
+        if burst is not None:
+            with suppress(MonokernelError):  # A device that has faulted says so again at its next launch.
+                burst.close()
+
+    def _cancel_all(self) -> None:
+        for job in (*self._jobs, *self._inbox.copy()):
+            if not job.done:
+                job.cancel()
+        self._recover()
