@@ -1,0 +1,222 @@
+// Attention on tensor cores: scores = K Q^T and output = V^T P, with a query in each of the eight columns.
+//
+// Each item sends a *partial*: its split's normalised output and the log of its softmax weight. A second pass merges
+// a query's partials in split order. A partial's word is {four f16 values, f32 log2 of the weight, tag}.
+#pragma once
+#include "kv.cuh"
+#include "splits.cuh"
+#include "trace.cuh"
+
+constexpr float kNoScore = -1e30f;  // finite, so that differences of it are too
+
+INLINE uint4* partial_words(const Launch& launch, int row, int head, int split) {
+  return launch.partials + (u64(row * kHeads + head) * launch.max_splits + split) * (kHeadDim / 4);
+}
+
+// Leaves the item's queries in this warp's scratch, scaled so that scores are in units of log2.
+INLINE void stage_queries(const Launch& launch, int layer, const Item& item) {
+  auto& queries = shared().warp[warp_id()].queries;
+  __syncwarp();  // the last item's queries have been read
+#pragma unroll 1
+  for (int r = 0; r < item.rows; ++r) {
+    const int row = item.first_row + r;
+    const Rotation rotation(launch, layer, 0, shared().step.position[row]);
+    HeadVectors<kQueryGroup> raw;
+    raw.receive(launch, layer, row, item.kv_head * kQueryGroup, 1);
+#pragma unroll
+    for (int h = 0; h < kQueryGroup; ++h) {
+      half2 query[kLanePairs];
+      rotation.apply(raw.x[h], kScoreScale, query);
+#pragma unroll
+      for (int i = 0; i < kLanePairs; ++i) queries[r * kQueryGroup + h][lane_id() + 32 * i] = query[i];
+    }
+  }
+  __syncwarp();
+}
+
+INLINE void load_operands(uint4 (&a)[kHeadMmas], const uint4* from) {
+#pragma unroll
+  for (int j = 0; j < kHeadMmas; ++j) a[j] = load_now(from + j * 32 + lane_id());
+}
+
+// Online softmax over one split. A lane keeps the columns 2t and 2t + 1; unused columns hold junk that stays in them.
+struct Softmax {
+  float peak[2] = {kNoScore, kNoScore}, weight[2] = {}, out[kHeadMmas][4] = {};
+
+  // `ahead[c]` is how far column c's own position lies past the tile's first; later positions are masked.
+  INLINE void add_tile(float (&scores)[4], const int (&ahead)[2], const uint4 (&values)[kHeadMmas]) {
+    const int g = lane_id() / 4;
+#pragma unroll
+    for (int c = 0; c < 2; ++c) {
+      const float low = g <= ahead[c] ? scores[c] : minus_infinity();
+      const float high = g + 8 <= ahead[c] ? scores[c + 2] : minus_infinity();
+      const float raised = fmaxf(peak[c], lanes_max<4>(fmaxf(low, high)));
+      const float shrink = raised == peak[c] ? 1.0f : fast_exp2(peak[c] - raised);
+      peak[c] = raised;
+      scores[c] = fast_exp2(low - raised);
+      scores[c + 2] = fast_exp2(high - raised);
+      weight[c] = fmaf(weight[c], shrink, scores[c] + scores[c + 2]);
+#pragma unroll
+      for (int j = 0; j < kHeadMmas; ++j) out[j][c] *= shrink, out[j][c + 2] *= shrink;
+    }
+    const half2 p0 = transpose(to_half2(scores[0], scores[1])), p1 = transpose(to_half2(scores[2], scores[3]));
+#pragma unroll
+    for (int j = 0; j < kHeadMmas; ++j) mma(out[j], values[j], p0, p1);
+  }
+
+  INLINE void send(uint4* words, int c, bool live, u32 tag) const {
+    const float total = lanes_sum<4>(weight[c]), s = fast_reciprocal(total);
+    const u32 log_weight = __float_as_uint(peak[c] + fast_log2(total));
+    if (!live) return;
+#pragma unroll
+    for (int j = 0; j < kHeadMmas; j += 2)
+      store_relaxed(words + lane_id() / 4 * (kHeadMmas / 2) + j / 2,
+                    {to_half2(out[j][c] * s, out[j][c + 2] * s), to_half2(out[j + 1][c] * s, out[j + 1][c + 2] * s), log_weight, tag});
+  }
+};
+
+// A page may hold anything past its last position, and 0 * NaN is NaN.
+INLINE void clear_values_from(int unused, uint4 (&values)[kHeadMmas]) {
+  const auto mask = [&](int p) { return (p < unused ? 0xffffu : 0) | (p + 1 < unused ? 0xffff0000u : 0); };
+  const u32 near = mask(lane_id() % 4 * 2), far = mask(lane_id() % 4 * 2 + 8);
+#pragma unroll
+  for (uint4& v : values) v = {v.x & near, v.y & near, v.z & far, v.w & far};
+}
+
+// `appended` is false until this warp has met the block barrier that follows the writing of new keys and values.
+INLINE void attend_item(const Launch& launch, int layer, const Item& item, bool& appended, bool first_item) {
+  const Step& step = shared().step;
+  const int slot = step.slot[item.first_row], position = step.position[item.first_row];
+  const int start = split_start(item.split), end = min(split_start(item.split + 1), position + item.rows);
+  if (start >= end) return;
+
+  const auto tile_at = [&](int p) { return kv_tile(launch, layer, slot, item.kv_head, p); };
+  const auto prefetch = [&](const uint4* tile) { prefetch_to_l2(tile, kKvTileWords * sizeof(uint4)); };
+  const uint4* tile = tile_at(start);
+  uint4 keys[kHeadMmas] = {}, values[kHeadMmas] = {};
+  const auto load_first_tile = [&] { load_operands(keys, tile), load_operands(values, tile + kHeadMmas * 32); };
+  if (!item.fresh) load_first_tile();  // old positions need not wait for the queries
+  for (int p = start + kTile; p < end; p += kTile) prefetch(tile_at(p));
+  stage_queries(launch, layer, item);
+  if (!appended) sync_block();
+  appended = true;
+  if (item.fresh) load_first_tile();
+  stamp(launch, layer, kStageAttend, kReceived);
+
+  const int t = lane_id() % 4, row_of[2] = {2 * t / kQueryGroup, (2 * t + 1) / kQueryGroup};
+  uint4 queries[kHeadMmas / 2];
+#pragma unroll
+  for (int c = 0; c < kHeadMmas / 2; ++c)
+    queries[c] = *reinterpret_cast<const uint4*>(&shared().warp[warp_id()].queries[lane_id() / 4][16 * c + 4 * t]);
+
+  Softmax softmax;
+#pragma unroll 1
+  for (int p = start; p < end; p += kTile) {
+    const bool more = p + kTile < end;
+    if (more) tile = tile_at(p + kTile);
+    float scores[4] = {}, odd[4] = {};
+#pragma unroll
+    for (int c = 0; c < kHeadMmas / 2; ++c) {
+      mma(scores, keys[2 * c], queries[c].x, queries[c].y);
+      mma(odd, keys[2 * c + 1], queries[c].z, queries[c].w);
+    }
+    if (more) load_operands(keys, tile);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) scores[i] += odd[i];
+    if (end - p < kTile) clear_values_from(end - p, values);
+    softmax.add_tile(scores, {position + row_of[0] - p, position + row_of[1] - p}, values);
+    if (more) load_operands(values, tile + kHeadMmas * 32);
+  }
+
+#pragma unroll
+  for (int c = 0; c < 2; ++c) {
+    const int head = item.kv_head * kQueryGroup + (2 * t + c) % kQueryGroup;
+    const bool live = row_of[c] < item.rows && position + row_of[c] >= start;
+    softmax.send(partial_words(launch, item.first_row + row_of[c], head, item.split), c, live, layer_tag(layer));
+  }
+
+  // This warp will start on the same positions in the next layer.
+  if (first_item && layer + 1 < kLayers)
+    for (int p = start; p < min(end, start + kKvAhead); p += kTile) prefetch(kv_tile(launch, layer + 1, slot, item.kv_head, p));
+}
+
+// Reads q, k and v. Writes the KV cache and the partials.
+INLINE void attend(const Launch& launch, int layer) {
+  const Step& step = shared().step;
+  stamp(launch, layer, kStageAttend, kBegin);
+  bool appended = true;
+  // Rows go to the last warps first, and items to the first.
+  int turn = kWarps - 1 - uniform_warp_id();
+  for (u32 owner = attention_block(); owner < step.runs * kKvHeads; owner += kBlocks) {
+    const Run run = step.run[owner / kKvHeads];
+    for (; turn < run.rows; turn += kWarps) append_kv(launch, layer, run.first_row + turn, owner % kKvHeads);
+    turn -= run.rows;
+    appended = false;
+  }
+  Items items;
+  bool first_item = true;
+  for (Item item; items.next(item); first_item = false) attend_item(launch, layer, item, appended, first_item);
+  if (!appended) sync_block();
+  stamp(launch, layer, kStageAttend, kEnd);
+}
+
+// Reads the partials and writes the output projection's input. A warp merges 32 dimensions of one query: each lane
+// takes the eight of one word, from every eighth split.
+INLINE void merge_splits(const Launch& launch, int layer) {
+  constexpr int kHeld = 4, kParts = kQueryWidth / 32;
+  const Step& step = shared().step;
+  const int g = lane_id() / 4, t = lane_id() % 4;
+  const u32 tag = layer_tag(layer);
+  stamp(launch, layer, kStageMerge, kBegin);
+  for (u32 item = (kWarps - 1 - uniform_warp_id()) * kBlocks + block_id(); item < step.rows * kParts; item += kWarps * kBlocks) {
+    const int row = item / kParts, dim = item % kParts * 32 + t * 8, splits = split_of(step.position[row]) + 1;
+    const uint4* words = partial_words(launch, row, dim / kHeadDim, g) + dim % kHeadDim / 4;
+    float peak = kNoScore, weight = 0.0f, out[8] = {};
+    const auto raise_peak = [&](float raised) {
+      const float shrink = fast_exp2(peak - raised);
+      peak = raised, weight *= shrink;
+#pragma unroll
+      for (float& x : out) x *= shrink;
+    };
+#pragma unroll 1
+    for (int first = 0; first < splits; first += 8 * kHeld) {
+      uint4 held[kHeld][2];
+      for (Patience patience{launch, kWaitPartials};; patience.spend()) {
+        u32 stale = 0;
+#pragma unroll
+        for (int i = 0; i < kHeld; ++i) {
+#pragma unroll
+          for (int half = 0; half < 2; ++half) {
+            held[i][half] = {0, 0, __float_as_uint(minus_infinity()), tag};
+            if (first + 8 * i + g < splits) held[i][half] = load_relaxed(words + (first + 8 * i) * (kHeadDim / 4) + half);
+          }
+        }
+#pragma unroll
+        for (const auto& pair : held) stale |= (pair[0].w ^ tag) | (pair[1].w ^ tag);
+        if (!kTagged || !__any_sync(kAllLanes, stale)) break;
+      }
+      stamp(launch, layer, kStageMerge, kReceived);
+      float raised = peak;
+#pragma unroll
+      for (const auto& pair : held) raised = fmaxf(raised, __uint_as_float(pair[0].z));
+      raise_peak(lanes_max<4>(raised));
+#pragma unroll
+      for (const auto& pair : held) {
+        const float w = fast_exp2(__uint_as_float(pair[0].z) - peak);
+        const half2 values[4] = {pair[0].x, pair[0].y, pair[1].x, pair[1].y};
+        weight += w;
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          out[2 * i] = fmaf(w, first_of(values[i]), out[2 * i]);
+          out[2 * i + 1] = fmaf(w, second_of(values[i]), out[2 * i + 1]);
+        }
+      }
+    }
+    const float s = fast_reciprocal(lanes_sum<4>(weight));
+#pragma unroll
+    for (float& x : out) x = lanes_sum<4>(x) * s;
+    if (g == 0)
+      send_word(launch.workspace->attended + row * ceil_div(kQueryWidth, kUnitCols) * 32 + dim / 8, out, phase_of(row, layer, kLayers));
+  }
+  stamp(launch, layer, kStageMerge, kEnd);
+}

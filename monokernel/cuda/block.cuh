@@ -1,0 +1,84 @@
+// What one block keeps in shared memory, and the shapes that follow from the configuration.
+#pragma once
+#include "unit.cuh"
+#include "warp.cuh"
+
+constexpr int kThreads = kWarps * 32;  // those that compute; the feeder warps come after them
+constexpr int kColumnGroups = kRows / 8;
+constexpr int kQueryGroup = kHeads / kKvHeads;
+constexpr int kHeadPairs = kHeadDim / 2;
+constexpr int kQueryWidth = kHeads * kHeadDim, kKvWidth = kKvHeads * kHeadDim;
+
+enum MatrixRole { kQuery, kKey, kValue, kOutput, kGate, kUp, kDown, kRoles };
+
+// The rows of one slot in a step: one row when decoding, several in a prefill.
+struct Run {
+  int first_row, rows;
+  int old_splits;  // attention splits that lie wholly before these rows
+  int old_end;     // the old splits' work items, summed over this run and those before it
+};
+
+struct Step {
+  int index;  // within the launch
+  int rows, runs;
+  u32 epoch;      // counts steps across launches
+  u32 phases;     // bit r: whether row r has taken part in an odd number of steps
+  u32 barriers;   // the grid barrier's counter after the last barrier passed
+  bool last;
+  int source[kRows];  // the launch argument that each row continues
+  int slot[kRows], position[kRows], token[kRows];
+  float top[kRows];  // the highest logit
+  Run run[kRows];
+};
+
+// Positions on the tape are byte counts since the launch began. They wrap, so compare them by signed difference.
+struct Feed {
+  u64 arrived[kDepth];  // an mbarrier for each bulk copy in flight
+  u32 landed;           // the tape is in the ring up to here
+  u32 consumed[kWarps];  // each warp needs nothing before here
+  u32 finished;
+};
+
+// Private to a warp until a block barrier.
+union WarpScratch {
+  float4 sums[kPassTiles][kColumnGroups][32];  // its share of each output tile
+  alignas(16) half2 queries[8][kHeadPairs + 16];  // padded against bank conflicts
+};
+
+struct Selection {
+  ulonglong2 few[kThreads];  // mass and key
+  u32 bins[3][256];
+  u64 warp_totals[kWarps];
+  u64 before, winner;
+  u32 digit, threshold;
+};
+
+struct Working {
+  union {
+    WarpScratch warp[kWarps];
+    Selection selection;
+  };
+  alignas(16) float squares[kRows][kWarps];  // each warp's share of a row's sum of squares
+  u64 best[kRows][kTile];                    // the head's best score so far in each place of a tile
+  u32 matrices[kLayers * kRoles + 1];
+  Feed feed;
+  Step step;
+};
+
+constexpr int kRingBytes = (kSharedBytes - sizeof(Working) - kLargestUnit) / kChunkBytes * kChunkBytes;
+static_assert(kRingBytes >= kLargestUnit + 2 * kChunkBytes, "the weight ring is too small");
+
+struct Shared : Working {
+  // A unit that starts near the end runs on into a mirror of the ring's first bytes.
+  alignas(16) u8 ring[kRingBytes + kLargestUnit];
+};
+static_assert(sizeof(Shared) <= kSharedBytes);
+
+extern __shared__ __align__(128) u8 shared_bytes[];
+INLINE Shared& shared() { return *reinterpret_cast<Shared*>(shared_bytes); }
+
+INLINE void sync_block() { sync_threads<kThreads>(); }
+
+// Output tiles are dealt to the blocks in turn. This block's i-th is tile i * kBlocks + block_id().
+INLINE int own_tile(int i) { return i * kBlocks + block_id(); }
+INLINE int own_tile_count(int tiles) { return (tiles + kBlocks - 1 - block_id()) / kBlocks; }

@@ -1,0 +1,38 @@
+// The whole model, in one cooperative launch with one block on each SM. docs/kernel.md is the guide to it.
+#include "attention.cuh"
+#include "step.cuh"
+
+extern "C" __global__ void __launch_bounds__(kThreads + 32 * kFeederWarps, 1)
+    monokernel(const __grid_constant__ Launch launch) {
+  begin_launch(launch);
+  if (uniform_warp_id() >= kWarps) return feed_weights(launch);
+
+  Tape tape;
+  do {
+    // clang-format off
+    stamp_clock(launch, 0);
+    embed(launch);                                            hand_over(launch);
+#pragma unroll 1
+    for (int layer = 0; layer < kLayers; ++layer) {
+      project(launch, tape, Qkv{launch, layer});              hand_over(launch);
+      attend(launch, layer);                                  hand_over(launch);
+      merge_splits(launch, layer);                            hand_over(launch);
+      project(launch, tape, AttentionOutput{launch, layer});  hand_over(launch);
+      project(launch, tape, GateUp{launch, layer});           hand_over(launch);
+      project(launch, tape, Down{launch, layer});             hand_over(launch);
+    }
+    // clang-format on
+
+    // Either way the step ends in a grid barrier, which orders its KV writes before the next step's reads.
+    if (launch.head) {
+      read_stop_request(launch);
+      project(launch, tape, Head{launch});
+      tape.end_step();
+      sample(launch);
+    } else {
+      sync_grid(launch);
+    }
+    stamp_clock(launch, 1);
+  } while (end_step(launch));
+  end_launch(launch);
+}

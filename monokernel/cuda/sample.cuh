@@ -1,0 +1,143 @@
+// The head, and sampling. Logits stay on the device.
+//
+// A row with no filter is an argmax, taken as the logits are made, and needs one grid barrier. A filtered row needs
+// three: its maxima give a floor that no kept token lies under, all blocks list what clears it, and one block draws.
+#pragma once
+#include "select.cuh"
+
+constexpr int kVocabTiles = ceil_div(kVocab, kTile);
+constexpr int kCells = kBlocks * kBlockCells, kLaneCells = ceil_div(kCells, 32);
+
+INLINE const RowArgs& args_of(const Launch& launch, int row) { return launch.rows[shared().step.source[row]]; }
+
+// logits = W rmsnorm(x), and the best bid in each place of this block's tiles.
+struct Head {
+  static constexpr Stage kStage = kStageHead;
+  static constexpr u32 kTypes = kHeadTypes;
+  static constexpr int kTiles = kVocabTiles, kMatrices = 1, layer = 0;
+  const Launch& launch;
+
+  INLINE auto inbox() const { return NormedInput{launch, 2 * kLayers}.inbox(); }
+  INLINE int matrix(int, int) const { return kLayers * kRoles; }
+  INLINE Nothing fetch(const Output&) const { return {}; }
+  INLINE void finish(const Output& out, const float (&sums)[1], Nothing) const {
+    if (!out.live) return;
+    const float logit = out.index() < kVocab ? sums[0] : minus_infinity();
+    launch.workspace->logits[out.row][out.index()] = logit;
+    const RowArgs& row = args_of(launch, out.row);
+    if (row.mode == kSilent || out.index() >= kVocab) return;
+    const float score = row.mode == kUnfiltered ? noisy_score(row, shared().step.position[out.row], out.index(), logit) : logit;
+    atomicMax(&shared().best[out.row][out.place()], fabsf(logit) <= 3.4028235e38f ? to_bid(score, out.index()) : kNonFiniteBid);
+  }
+};
+
+// A lower bound on the k-th highest logit: the k-th highest of the cells' maxima, cut to its top 20 bits.
+INLINE u32 top_k_floor(const u64 (&cells)[kLaneCells], u32 k) {
+  u32 floor = 0;
+#pragma unroll 1
+  for (u32 bit = 1u << 31; bit >= 1 << 12; bit >>= 1) {
+    u32 reaching = 0;
+#pragma unroll
+    for (u64 cell : cells) reaching += count_lanes(u32(cell >> 32) >= (floor | bit));
+    if (reaching >= k) floor |= bit;
+  }
+  return floor;
+}
+
+// One warp lists this block's logits of a row that any filter could keep.
+INLINE void list_candidates(const Launch& launch, int r, const u64 (&cells)[kLaneCells], float top) {
+  const RowArgs& row = args_of(launch, r);
+  Workspace& work = *launch.workspace;
+  u32 floor;
+  if (row.top_k) {
+    floor = top_k_floor(cells, row.top_k);
+  } else {
+    // Tokens under (1 - top_p) / vocabulary of the top one cannot add up to the mass that top-p leaves out.
+    const float least = fmaxf(row.log_min_p, logf((1.0f - row.top_p) * (1.0f / kVocab)));
+    const float logit = fmaf(least * 1.001f, fast_reciprocal(row.inverse_temperature), top);
+    floor = logit > minus_infinity() ? to_key(logit) - 1 : 0;
+  }
+
+  constexpr int kHeld = 10;
+  const int quads = own_tile_count(kVocabTiles) * 4;
+  u64 other_mass = 0;
+#pragma unroll 1
+  for (int first = lane_id(); first < quads; first += 32 * kHeld) {
+    const auto token_at = [](int quad) { return own_tile(quad / 4) * kTile + quad % 4 * 4; };
+    float4 held[kHeld];
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i)
+      if (first + 32 * i < quads) held[i] = *reinterpret_cast<const float4*>(&work.logits[r][token_at(first + 32 * i)]);
+    u64 chosen = 0;  // a bit for each logit held
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) {
+      if (first + 32 * i >= quads) break;
+      const float logits[4] = {held[i].x, held[i].y, held[i].z, held[i].w};
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        if (to_key(logits[j]) >= floor && logits[j] > minus_infinity())
+          chosen |= 1ull << (4 * i + j);
+        else if (row.top_k == 0)
+          other_mass += mass_of(row, logits[j], top);
+      }
+    }
+    if (!chosen) continue;
+    for (u32 at = atomicAdd(&work.listed[r], __popcll(chosen)); chosen; chosen &= chosen - 1) {
+      const int bit = __ffsll(chosen) - 1, token = token_at(first + bit / 4 * 32) + bit % 4;
+      work.candidates[r][at++] = {to_key(work.logits[r][token]), u32(token)};
+    }
+  }
+  if (row.top_k == 0) {
+    other_mass = lanes_sum(other_mass);
+    if (lane_id() == 0) atomicAdd(&work.other_mass[r], other_mass);
+  }
+}
+
+// Leaves each sampling row's token in step.token, in every block, or -1 for a non-finite logit.
+INLINE void sample(const Launch& launch) {
+  Step& step = shared().step;
+  Workspace& work = *launch.workspace;
+  // A block can be a barrier ahead of another, so steps alternate between two sets of cells.
+  auto& all_cells = work.cells[step.index % 2];
+  stamp(launch, 0, kStageSample, kBegin);
+
+  if (thread_id() < kRows * kTile) {
+    const int r = thread_id() / kTile, place = thread_id() % kTile;
+    constexpr int kPlaces = kTile / kBlockCells;
+    const u64 best = lanes_max<1, kPlaces>(shared().best[r][place]);
+    shared().best[r][place] = 0;
+    if (r < step.rows && place % kPlaces == 0) all_cells[r][block_id() * kBlockCells + place / kPlaces] = best;
+  }
+  sync_grid(launch);  // every block's cells are written
+  stamp(launch, 0, kStageSample, kReceived);
+
+  for (int r = uniform_warp_id(); r < step.rows; r += kWarps) {
+    const u32 mode = args_of(launch, r).mode;
+    if (mode == kSilent) continue;
+    u64 cells[kLaneCells], best = 0;
+#pragma unroll
+    for (int i = 0; i < kLaneCells; ++i) {
+      cells[i] = 32 * i + lane_id() < kCells ? all_cells[r][32 * i + lane_id()] : 0;
+      best = max(best, cells[i]);
+    }
+    best = lanes_max(best);
+    if (lane_id() == 0) step.token[r] = token_of(best), step.top[r] = from_key(best >> 32);
+    if (mode == kFiltered && best != kNonFiniteBid) list_candidates(launch, r, cells, from_key(best >> 32));
+  }
+
+  if (launch.any_filter) {
+    sync_grid(launch);  // the lists are complete
+    stamp(launch, 0, kStageSample, kComputed);
+    const auto draws = [&](int r) { return args_of(launch, r).mode == kFiltered && step.token[r] >= 0; };
+    for (int r = block_id(); r < step.rows; r += kBlocks) {
+      if (!draws(r)) continue;
+      const Draw draw{args_of(launch, r), work.candidates[r], work.listed[r], step.top[r], work.other_mass[r]};
+      const u64 winner = draw.winner(step.position[r]);
+      if (thread_id() == 0) work.drawn[r] = token_of(winner), work.listed[r] = 0, work.other_mass[r] = 0;
+    }
+    sync_grid(launch);  // the draws are made
+    if (thread_id() < step.rows && draws(thread_id())) step.token[thread_id()] = work.drawn[thread_id()];
+  }
+  sync_block();  // warp 0 sees every row's token
+  stamp(launch, 0, kStageSample, kEnd);
+}

@@ -1,0 +1,31 @@
+// Reductions within a warp, in an order that never changes.
+#pragma once
+#include "ptx.cuh"
+
+// Each combines the lanes whose ids differ only in the bits from First up to, but not including, End.
+template <int First = 1, int End = 32, class T>
+INLINE T lanes_sum(T x) {
+#pragma unroll
+  for (int bit = First; bit < End; bit *= 2) x += __shfl_xor_sync(kAllLanes, x, bit);
+  return x;
+}
+
+template <int First = 1, int End = 32, class T>
+INLINE T lanes_max(T x) {
+#pragma unroll
+  for (int bit = First; bit < End; bit *= 2) x = max(x, __shfl_xor_sync(kAllLanes, x, bit));
+  return x;
+}
+
+// The sum over this lane and those below it.
+template <class T>
+INLINE T running_sum(T x) {
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const T below = __shfl_up_sync(kAllLanes, x, distance);
+    if (lane_id() >= distance) x += below;
+  }
+  return x;
+}
+
+INLINE int count_lanes(bool condition) { return __popc(__ballot_sync(kAllLanes, condition)); }

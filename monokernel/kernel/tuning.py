@@ -1,0 +1,63 @@
+"""The kernel's choices that only a measurement can settle, and their defaults for each architecture."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from monokernel.errors import MonokernelError
+from monokernel.limits import MAX_ROWS
+
+
+@dataclass(frozen=True, slots=True)
+class Tuning:
+    """Only the three split sizes and `turing_mma` change the order of any sum, and so the bits."""
+
+    #: Readers poll tagged words. Otherwise a grid barrier follows every stage.
+    tagged: bool = False
+    #: Weights arrive by `cp.async.bulk` (sm_90 and later). Otherwise through registers.
+    bulk_feed: bool = False
+    #: Bytes in one copy into the ring, and copies in flight on each SM.
+    chunk_bytes: int = 4096
+    depth: int = 4
+    #: A cap on shared memory, whose remainder is the L1 cache.
+    shared_kib: int = 227
+    #: Output tiles between two block barriers.
+    pass_tiles: int = 6
+    #: From this many rows on, a warp watches one word before it loads all its input.
+    scout_rows: int = 2
+    #: Nanoseconds of sleep after a poll that failed.
+    poll_pause: int = 0
+    #: Attention cuts a context into `short_splits` of `short_split` positions, then `long_split` each.
+    short_split: int = 32
+    short_splits: int = 16
+    long_split: int = 64
+    #: Positions of the next layer's KV that each warp asks L2 to hold.
+    kv_ahead: int = 32
+    #: Use sm_75's `m16n8k8` on any card, to test it there.
+    turing_mma: bool = False
+    #: Record cycle stamps.
+    trace: bool = False
+
+    def __post_init__(self) -> None:
+        rules = {
+            "chunk_bytes is a power of two from 512 to 16384": self.chunk_bytes in [512 << i for i in range(6)],
+            "depth is from 1 to 16": 1 <= self.depth <= 16,
+            "without bulk_feed, depth is at most 4 and chunk_bytes at most 8192": self.bulk_feed
+            or (self.depth <= 4 and self.chunk_bytes <= 8192),
+            "pass_tiles is 2, 4, 6 or 8": self.pass_tiles in (2, 4, 6, 8),
+            "shared_kib is at least 64": self.shared_kib >= 64,
+            f"splits are positive multiples of {MAX_ROWS}": all(
+                size > 0 and size % MAX_ROWS == 0 for size in (self.short_split, self.long_split)
+            ),
+            "no count is negative": min(self.short_splits, self.kv_ahead, self.poll_pause) >= 0,
+        }
+        for rule, holds in rules.items():
+            if not holds:
+                raise MonokernelError(f"This tuning breaks the rule that {rule}: {self}")
+
+
+def default_tuning(arch: int) -> Tuning:
+    """sm_90's is measured on an H100. Other cards get the plain forms, sized to their shared memory."""
+    if arch == 90:
+        return Tuning(tagged=True, bulk_feed=True)
+    return Tuning(pass_tiles=2 if arch == 75 else 6 if arch in (80, 100) else 4)

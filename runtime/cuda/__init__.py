@@ -1,0 +1,1 @@
+"""The CUDA device: driver calls, weight upload, and launches."""

@@ -1,0 +1,183 @@
+"""The CUDA device: owns the GPU's memory, and turns rows into launches."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from monokernel.errors import MonokernelError
+from monokernel.kernel.compiler import compile_plans
+from monokernel.kernel.formats import TILE, ceil_div
+from monokernel.kernel.plan import make_plan
+from monokernel.kernel.structs import COUNTERS, LAUNCH, Mode, trace_struct, workspace_structs
+from monokernel.kernel.tape import lay_out
+from monokernel.kernel.tuning import Tuning
+from monokernel.limits import MAX_BURST, MAX_END_TOKENS, MAX_ROWS, PAGE_SIZE
+from monokernel.loader.weights import Weights
+from monokernel.runtime.cuda import memory
+from monokernel.runtime.cuda.burst import CudaBurst, Mailbox
+from monokernel.runtime.cuda.driver import Gpu
+from monokernel.runtime.cuda.upload import staging_bytes, upload_weights
+from monokernel.runtime.device import Capacity, Row
+
+#: Polls after which a wait in the kernel gives up: seconds at the least.
+POLL_LIMIT = 2**27
+#: The layer tag has 32 bits. Clearing the buffers this often keeps a stale word from ever matching it.
+_LAYERS_BETWEEN_CLEARS = 2**31
+
+
+class CudaDevice:
+    def __init__(
+        self,
+        weights: Weights,
+        capacity: Capacity,
+        end_tokens: Sequence[int] = (),
+        *,
+        index: int = 0,
+        tuning: Tuning | None = None,
+    ) -> None:
+        self.name = f"cuda:{index}"
+        self.gpu = gpu = Gpu(index)
+        self._burst: CudaBurst | None = None
+        self._mailbox: Mailbox | None = None
+        try:
+            self.plan = make_plan(weights, gpu.arch, blocks=gpu.sms, shared_bytes=gpu.shared_bytes, tuning=tuning)
+            self._set_up(weights, capacity, end_tokens)
+        except BaseException:
+            self.close()
+            raise
+
+    def _set_up(self, weights: Weights, capacity: Capacity, end_tokens: Sequence[int]) -> None:
+        gpu, plan = self.gpu, self.plan
+        tapes = lay_out(plan)
+        self.capacity = memory.fit(plan, capacity, staging_bytes(weights, tapes), gpu.free_bytes(), gpu.name)
+        self._kernels = [
+            gpu.load(binary.cubin, "monokernel", plan.threads, plan.shared_bytes) for binary in compile_plans([plan])
+        ]
+        if min(kernel.resident_blocks() for kernel in self._kernels) < plan.blocks:
+            raise MonokernelError(f"The {gpu.name} cannot hold a block of the kernel on each of its SMs.")
+
+        self._workspace = workspace_structs(plan)[1]
+        self._pages_per_slot = ceil_div(capacity.max_context, PAGE_SIZE)
+        self._mapped = [0] * capacity.slots
+        self._mailbox = Mailbox(gpu)
+        self._addresses = upload_weights(gpu, weights, plan, tapes, capacity.max_context) | {
+            "page_table": gpu.allocate(4 * capacity.slots * self._pages_per_slot),
+            "kv": gpu.allocate(self.capacity.pages * plan.kv_page_bytes),
+            "partials": gpu.allocate(memory.partials_bytes(plan, capacity.max_context)),
+            "workspace": gpu.allocate(self._workspace.dtype.itemsize),
+            "mailbox": self._mailbox.address,
+            "trace": gpu.allocate(plan.tuning.trace * plan.blocks * trace_struct(plan).dtype.itemsize),
+        }
+        # The kernel reads whole tiles, and masks the positions that were never written.
+        gpu.zero(self._addresses["kv"], self.capacity.pages * plan.kv_page_bytes)
+        self.reset_counters()
+
+        self._arguments = arguments = np.zeros((), LAUNCH.dtype)
+        for field, value in self._addresses.items():
+            arguments[field] = value
+        arguments["pages"], arguments["pages_per_slot"] = self.capacity.pages, self._pages_per_slot
+        arguments["max_splits"], arguments["poll_limit"] = plan.splits(capacity.max_context), POLL_LIMIT
+        arguments["end_tokens"] = [*end_tokens, *[-1] * MAX_END_TOKENS][:MAX_END_TOKENS]
+        self._row_arguments, self._arguments_address = arguments["rows"], arguments.ctypes.data
+        self._launch_id = 0
+
+    def reset_counters(self, barriers: int = 0) -> None:
+        """Clear all that blocks hand to each other, and start the grid barrier's counter at `barriers`."""
+        workspace = self._addresses["workspace"]
+        self.gpu.zero(workspace, self._workspace.dtype.itemsize)
+        self.gpu.zero(self._addresses["partials"], memory.partials_bytes(self.plan, self.capacity.max_context))
+        for offset in (self._workspace.offset("barrier"), self._workspace.offset("counters") + COUNTERS.offset("barriers")):
+            self.gpu.write(workspace + offset, np.array([barriers], np.uint32))
+        if self.plan.tuning.trace:
+            self.gpu.zero(self._addresses["trace"], self.plan.blocks * trace_struct(self.plan).dtype.itemsize)
+        self._layers_run = 0
+
+    def map_pages(self, slot: int, first: int, pages: Sequence[int]) -> None:
+        if not (0 <= slot < self.capacity.slots and 0 <= first <= self._mapped[slot]):
+            raise ValueError(f"Slot {slot} has no page index {first}.")
+        if first + len(pages) > self._pages_per_slot or not all(0 <= p < self.capacity.pages for p in pages):
+            raise ValueError(f"The pages {pages} do not fit {self.capacity}.")
+        self._finish()
+        self._mapped[slot] = first + len(pages)
+        if pages:
+            address = self._addresses["page_table"] + 4 * (slot * self._pages_per_slot + first)
+            self.gpu.write(address, np.array(pages, np.uint32))
+
+    def launch(self, rows: Sequence[Row], steps: int = 1) -> CudaBurst:
+        samplers = sum(row.sampling is not None for row in rows)
+        return self._launch(rows, steps if samplers else 1, samplers, head=samplers > 0)
+
+    def logits(self, rows: Sequence[Row]) -> NDArray[np.float32]:
+        self._launch([Row(row.slot, row.position, row.token) for row in rows], 1, 0, head=True).close()
+        vocab = self.plan.config.vocab
+        return self.read_workspace("logits", (len(rows), ceil_div(vocab, TILE) * TILE), np.float32)[:, :vocab]
+
+    def read_workspace(self, field: str, shape: tuple[int, ...], dtype: Any) -> NDArray[Any]:
+        self._finish()
+        return self.gpu.read(self._addresses["workspace"] + self._workspace.offset(field), shape, dtype)
+
+    def read_trace(self) -> NDArray[Any]:
+        """Each block's stamps of the last step, when the tuning asks for them."""
+        self._finish()
+        return self.gpu.read(self._addresses["trace"], (self.plan.blocks,), trace_struct(self.plan).dtype)
+
+    def close(self) -> None:
+        with suppress(MonokernelError):
+            if self._burst:
+                self._burst.close()
+        self._burst = None
+        if self._mailbox:
+            self._mailbox.close()
+            self._mailbox = None
+        self.gpu.close()
+
+    def _finish(self) -> None:
+        """End any launch that the caller left open, and take the context."""
+        if self._mailbox is None:
+            raise MonokernelError("The device is closed.")
+        if self._burst:
+            self._burst.close()
+        self.gpu.make_current()
+
+    def _launch(self, rows: Sequence[Row], steps: int, samplers: int, *, head: bool) -> CudaBurst:
+        if not (0 < len(rows) <= MAX_ROWS and 0 < steps <= MAX_BURST):
+            raise ValueError(f"A launch cannot have {len(rows)} rows and {steps} steps.")
+        self._finish()
+        assert self._mailbox is not None
+        self._layers_run += steps * self.plan.config.n_layers
+        if self._layers_run > _LAYERS_BETWEEN_CLEARS:
+            self.reset_counters()
+
+        encoded = [self._encode(row, steps) for row in rows]
+        self._row_arguments[: len(rows)] = encoded
+        self._launch_id = self._launch_id % (2**31 - 1) + 1
+        arguments = self._arguments
+        arguments["id"], arguments["n_rows"], arguments["steps"] = self._launch_id, len(rows), steps
+        arguments["head"], arguments["any_filter"] = head, any(row[4] == Mode.FILTERED for row in encoded)
+        self._kernels[len(rows) > 8].launch(self.plan.blocks, self._arguments_address, cooperative=True)
+        self._burst = CudaBurst(self._mailbox, self._launch_id, samplers)
+        return self._burst
+
+    def _encode(self, row: Row, steps: int) -> tuple[float, ...]:
+        """The row as a RowArgs struct. The kernel checks no index, so this does."""
+        s, vocab = row.sampling, self.plan.config.vocab
+        end = row.position + (steps if s else 1)
+        if not (
+            0 <= row.slot < len(self._mapped)
+            and 0 <= row.position < end <= min(self._mapped[row.slot] * PAGE_SIZE, self.capacity.max_context)
+            and 0 <= row.token < vocab
+        ):
+            raise ValueError(f"{row} with {steps} steps is outside the vocabulary or the mapped pages.")
+        if s is None:
+            return (0, row.slot, row.position, row.token, Mode.SILENT, 0, 0, 0.0, 1.0, 0.0)
+        top_k = s.top_k if s.top_k < vocab else 0
+        filtered = top_k or s.top_p < 1 or s.min_p > 0
+        mode = Mode.GREEDY if s.temperature == 0 else Mode.FILTERED if filtered else Mode.UNFILTERED
+        numbers = (1 / (s.temperature or 1), s.top_p, math.log(s.min_p) if s.min_p else -math.inf)
+        return (s.seed, row.slot, row.position, row.token, mode, s.stops_at_end, top_k, *numbers)

@@ -1,0 +1,194 @@
+"""The few driver calls that we make, with errors as exceptions and every resource freed by `Gpu.close`."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from monokernel.errors import MonokernelError
+from monokernel.kernel.compiler import nvrtc_version
+
+OLDEST_ARCH = 75
+
+
+class NoGpuError(MonokernelError):
+    """There is no GPU that we can use: no driver, no card, or one that is too old."""
+
+
+class DriverError(MonokernelError):
+    """A driver call failed."""
+
+
+@cache
+def api() -> Any:
+    """`cuda.bindings.driver`, initialised."""
+    try:
+        from cuda.bindings import driver
+    except ImportError as error:
+        raise NoGpuError(f"cuda-python cannot be imported ({error}). Run: pip install cuda-python") from error
+    try:
+        (status,) = driver.cuInit(0)
+    except Exception as error:  # With no driver library it raises, and the type differs between releases.
+        raise NoGpuError("No NVIDIA driver was found (libcuda.so.1). Install one to use a GPU.") from error
+    if status:
+        raise NoGpuError(f"The NVIDIA driver found no usable GPU ({status.name}). See what nvidia-smi says.")
+    return driver
+
+
+def call(function: Callable[..., Any], *args: Any) -> Any:
+    """Returns the call's result, if it has one."""
+    status, *results = function(*args)
+    if status:
+        remedy = (
+            "Free some GPU memory, or choose a smaller model or context."
+            if status.name == "CUDA_ERROR_OUT_OF_MEMORY"
+            else "Run `monokernel doctor` to check the GPU."
+        )
+        raise DriverError(f"The GPU driver failed in {function.__name__} with {status.name}. {remedy}")
+    return results[0] if len(results) == 1 else results
+
+
+class Kernel:
+    """A kernel that takes one struct by value."""
+
+    def __init__(self, gpu: Gpu, function: Any, threads: int, shared_bytes: int) -> None:
+        self._gpu, self._function, self._threads, self._shared_bytes = gpu, function, threads, shared_bytes
+        self._parameters = (ctypes.c_void_p * 1)()
+        self._cu = cu = api()
+        opt_in = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        call(cu.cuFuncSetAttribute, function, opt_in, shared_bytes)
+
+    def resident_blocks(self) -> int:
+        occupancy = self._cu.cuOccupancyMaxActiveBlocksPerMultiprocessor
+        return int(call(occupancy, self._function, self._threads, self._shared_bytes)) * self._gpu.sms
+
+    def launch(self, blocks: int, argument: int, *, cooperative: bool = False) -> None:
+        """`argument` is the struct's address. The driver copies it before this returns."""
+        self._parameters[0] = argument
+        shape = (self._function, blocks, 1, 1, self._threads, 1, 1, self._shared_bytes, self._gpu.stream)
+        if cooperative:
+            call(self._cu.cuLaunchCooperativeKernel, *shape, ctypes.addressof(self._parameters))
+        else:
+            call(self._cu.cuLaunchKernel, *shape, ctypes.addressof(self._parameters), 0)
+
+
+class Gpu:
+    """One card's primary context and one stream. Addresses are plain integers."""
+
+    def __init__(self, index: int = 0) -> None:
+        self._cu = cu = api()
+        if index >= (count := call(cu.cuDeviceGetCount)):
+            raise NoGpuError(f"There is no GPU {index}: the driver sees {count}. Check CUDA_VISIBLE_DEVICES.")
+        self._device = call(cu.cuDeviceGet, index)
+        self.name: str = call(cu.cuDeviceGetName, 256, self._device).partition(b"\0")[0].decode().strip()
+        self.arch = 10 * self.attribute("COMPUTE_CAPABILITY_MAJOR") + self.attribute("COMPUTE_CAPABILITY_MINOR")
+        self.sms = self.attribute("MULTIPROCESSOR_COUNT")
+        self.shared_bytes = self.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+        version = call(cu.cuDriverGetVersion)
+        self.cuda_version = (version // 1000, version % 1000 // 10)
+        self._check_usable()
+
+        self._cleanups: dict[object, Callable[[], object]] = {}
+        self._context = call(cu.cuDevicePrimaryCtxRetain, self._device)
+        self._cleanups["context"] = lambda: cu.cuDevicePrimaryCtxRelease(self._device)
+        try:
+            self.make_current()
+            self.stream = call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING.value)
+            self._cleanups["stream"] = lambda: cu.cuStreamDestroy(self.stream)
+        except BaseException:
+            self.close()
+            raise
+
+    def _check_usable(self) -> None:
+        if self.arch < OLDEST_ARCH:
+            raise NoGpuError(f"The {self.name} is sm_{self.arch}. The kernel needs sm_{OLDEST_ARCH} (a T4) or later.")
+        if not self.attribute("COOPERATIVE_LAUNCH"):
+            raise NoGpuError(f"The {self.name} does not allow cooperative launches, which the kernel needs.")
+        # A CUBIN loads on any driver of its compiler's major version, or a later one.
+        if self.cuda_version[0] < (needed := nvrtc_version()[0]):
+            other = ", or install the `cu12` extra" if self.cuda_version[0] == 12 else ""
+            raise NoGpuError(
+                f"The NVIDIA driver supports CUDA {self.cuda_version[0]}.{self.cuda_version[1]}, but the "
+                f"installed NVRTC needs {needed}.0. Upgrade the driver{other}."
+            )
+
+    def attribute(self, name: str) -> int:
+        attribute = getattr(self._cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(call(self._cu.cuDeviceGetAttribute, attribute, self._device))
+
+    def pci_bus_id(self) -> str:
+        return str(call(self._cu.cuDeviceGetPCIBusId, 32, self._device).partition(b"\0")[0].decode())
+
+    def make_current(self) -> None:
+        """The context belongs to a thread, so each entry from outside starts with this."""
+        call(self._cu.cuCtxSetCurrent, self._context)
+
+    def free_bytes(self) -> int:
+        return int(call(self._cu.cuMemGetInfo)[0])
+
+    def allocate(self, size: int) -> int:
+        address = int(call(self._cu.cuMemAlloc, max(size, 16)))
+        self._cleanups[address] = lambda: self._cu.cuMemFree(address)
+        return address
+
+    def free(self, address: int) -> None:
+        self.synchronize()
+        self._cleanups.pop(address)()
+
+    def allocate_mapped(self, size: int) -> tuple[memoryview, int]:
+        """Zeroed host memory that the kernel can reach: a view that dies with `close`, and its device address."""
+        host = int(call(self._cu.cuMemHostAlloc, size, self._cu.CU_MEMHOSTALLOC_DEVICEMAP))
+        self._cleanups["host", host] = lambda: self._cu.cuMemFreeHost(host)
+        ctypes.memset(host, 0, size)
+        view = memoryview((ctypes.c_char * size).from_address(host)).cast("B")
+        return view, int(call(self._cu.cuMemHostGetDevicePointer, host, 0))
+
+    def zero(self, address: int, size: int) -> None:
+        call(self._cu.cuMemsetD8Async, address, 0, size, self.stream)
+
+    def write(self, address: int, array: NDArray[Any]) -> None:
+        """In stream order. The driver has taken a copy of pageable memory by the time this returns."""
+        array = np.ascontiguousarray(array)
+        call(self._cu.cuMemcpyHtoDAsync, address, array.ctypes.data, array.nbytes, self.stream)
+
+    def upload(self, array: NDArray[Any]) -> int:
+        address = self.allocate(array.nbytes)
+        if array.nbytes:
+            self.write(address, array)
+        return address
+
+    def read(self, address: int, shape: tuple[int, ...], dtype: Any) -> NDArray[Any]:
+        array = np.empty(shape, dtype)
+        call(self._cu.cuMemcpyDtoHAsync, array.ctypes.data, address, array.nbytes, self.stream)
+        self.synchronize()
+        return array
+
+    def load(self, cubin: bytes, name: str, threads: int, shared_bytes: int = 0) -> Kernel:
+        module = call(self._cu.cuModuleLoadData, cubin)
+        self._cleanups["module", int(module)] = lambda: self._cu.cuModuleUnload(module)
+        return Kernel(self, call(self._cu.cuModuleGetFunction, module, name.encode()), threads, shared_bytes)
+
+    def synchronize(self) -> None:
+        call(self._cu.cuStreamSynchronize, self.stream)
+
+    def is_idle(self) -> bool:
+        """Whether the stream has finished its work. Raises if that work faulted."""
+        (status,) = self._cu.cuStreamQuery(self.stream)
+        if status not in (self._cu.CUresult.CUDA_SUCCESS, self._cu.CUresult.CUDA_ERROR_NOT_READY):
+            raise DriverError(f"The kernel failed with {status.name}. Run `monokernel doctor` to check the GPU.")
+        return not status
+
+    def close(self) -> None:
+        """Frees everything, even after a fault. Safe to call twice."""
+        if "stream" in self._cleanups:
+            with suppress(DriverError):
+                self.make_current()
+                self.synchronize()
+        while self._cleanups:
+            self._cleanups.popitem()[1]()

@@ -1,0 +1,44 @@
+"""How much GPU memory a plan needs, and how many KV pages fit beside it."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from monokernel.errors import MonokernelError
+from monokernel.kernel.formats import ceil_div
+from monokernel.kernel.plan import Plan
+from monokernel.kernel.structs import workspace_structs
+from monokernel.limits import MAX_ROWS, PAGE_SIZE
+from monokernel.runtime.device import Capacity
+
+#: Left free for the driver's own allocations and rounding.
+_HEADROOM = 128 << 20
+
+
+def partials_bytes(plan: Plan, max_context: int) -> int:
+    return MAX_ROWS * plan.config.n_heads * plan.splits(max_context) * plan.config.head_dim * 4
+
+
+def working_bytes(plan: Plan, capacity: Capacity) -> int:
+    """All but the weights and the KV pages."""
+    rope = capacity.max_context * plan.config.head_dim * 4
+    page_table = capacity.slots * ceil_div(capacity.max_context, PAGE_SIZE) * 4
+    workspace = workspace_structs(plan)[1].dtype.itemsize
+    return workspace + partials_bytes(plan, capacity.max_context) + rope + page_table + _HEADROOM
+
+
+def fit(plan: Plan, capacity: Capacity, staging: int, free: int, card: str) -> Capacity:
+    """`capacity` with as many of its pages as fit. Refuses when that is less than one full context."""
+    working = working_bytes(plan, capacity)
+    room = free - plan.weight_bytes - working
+    least = min(capacity.pages, ceil_div(capacity.max_context, PAGE_SIZE))
+    kv = least * plan.kv_page_bytes
+    if room < max(kv, staging):  # The staging buffer is freed before the pages are allocated.
+        remedy = "a shorter context" if room >= staging else "a smaller model"
+        raise MonokernelError(
+            f"This model does not fit on the {card}, which has {free / 2**20:,.0f} MiB free. It needs "
+            f"{plan.weight_bytes / 2**20:,.0f} MiB for weights, {kv / 2**20:,.0f} MiB for the KV of one "
+            f"{capacity.max_context:,}-token context and {(working + max(0, staging - kv)) / 2**20:,.0f} MiB "
+            f"of working memory. Choose {remedy}, or free some GPU memory."
+        )
+    return replace(capacity, pages=min(capacity.pages, room // plan.kv_page_bytes))
