@@ -1,0 +1,1 @@
+"""Kernels with known results. They run under the emulator, and unchanged on a real GPU."""

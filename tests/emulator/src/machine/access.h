@@ -1,0 +1,26 @@
+// Every access to memory is resolved here: address to host pointer, with bounds and alignment checked.
+#pragma once
+
+#include "machine/machine.h"
+
+enum class Use : u8 { Read, Write, Update };
+
+struct Access {
+  u64 generic[kLanes];  // each lane's address in the generic space
+  char* host[kLanes];
+  Mask global = 0, shared = 0;  // the lanes in each space
+  bool host_mapped = false;
+
+  // Resolves `inst.address[which]` for all `lanes`.
+  Access(Warp& warp, const Inst& inst, Mask lanes, u32 bytes, Use use, Space space, int which = 0);
+  Access(Warp& warp, const Inst& inst, Mask lanes, u32 bytes, Use use)
+      : Access(warp, inst, lanes, bytes, use, inst.space) {}
+
+  // Adds the access to the instruction's profile.
+  void count(const Warp& warp, const Inst& inst, u32 bytes, Use use) const;
+};
+
+// One lane's `inst.address[which]`, in the generic space.
+u64 generic_address(const Warp& warp, const Inst& inst, int lane, Space space, int which);
+
+char* resolve(Warp& warp, const Inst& inst, int lane, u64 generic, u32 bytes, u32 align, Use use);

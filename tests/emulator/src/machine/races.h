@@ -1,0 +1,4 @@
+// The happens-before checker.
+#pragma once
+
+class RaceChecker {};

@@ -1,0 +1,115 @@
+// Decoded PTX: what the machine runs.
+#pragma once
+
+#include "ptx/cubin.h"
+
+struct Warp;
+struct Inst;
+struct Region;
+struct Module;
+
+// A register is 32 cells of 32 bits, one per lane. A 64-bit register is two such planes, low then high, so a
+// narrow read of a wide register needs no case of its own. Literals are read-only registers in a shared pool.
+struct alignas(64) Plane {
+  u32 lane[kLanes];
+};
+
+struct Operand {
+  enum Bank : u32 { Literals, Registers };
+  u32 plane = 0;  // until registers are allocated, a Registers operand holds its virtual register's number
+  Bank bank = Literals;
+};
+
+using Handler = void (*)(Warp&, const Inst&, Mask);
+
+enum class Flow : u8 {
+  Plain,
+  Poll,        // may find nothing new, so the warp yields after it
+  Collective,  // runs once all its member lanes have arrived
+  Branch,
+  Switch,
+  Exit,
+};
+
+enum class Order : u8 { Weak, NonCoherent, Relaxed, Acquire, Release, AcqRel };
+enum class Scope : u8 { Block, Device, System };
+
+struct Counts {
+  u64 warp_instructions = 0, mma_instructions = 0;
+  u64 global_bytes_read = 0, global_sectors_read = 0, global_bytes_written = 0;
+  u64 shared_bank_conflicts = 0;
+};
+
+struct Inst {
+  Handler run = nullptr;
+  Flow flow = Flow::Plain;
+  bool guarded = false, guard_negated = false;
+  bool counted = false;  // false for the extra steps that one PTX instruction is lowered to
+  u32 target = 0;        // of a Branch; the index of a Switch's table
+  Operand guard;
+  mutable Counts counts;
+  std::array<Operand, 14> op;  // results first
+  u8 results = 0;
+  u32 mode = 0;  // the handler's own options
+
+  // Collectives.
+  s8 members = -1;        // the operand that names the member lanes; the whole warp if negative
+  bool anywhere = false;  // the members may meet at different instructions of this kind
+  bool block_barrier = false;
+
+  // Memory accesses.
+  Space space = Space::Generic;
+  Order order = Order::Weak;
+  Scope scope = Scope::Device;
+  struct Address {
+    u8 operand = 0;
+    bool narrow = false;  // computed in 32 bits
+    s64 offset = 0;
+  } address[3];
+  mutable const Region* last_region = nullptr;
+
+  Handler inner = nullptr;  // what a wrapping handler calls
+  u32 line = 0;             // in the PTX
+};
+
+struct Kernel {
+  struct Parameter {
+    u32 offset, bytes;
+  };
+
+  Module* module;
+  std::string name;
+  std::vector<Inst> code;
+  std::vector<std::vector<u32>> switches;
+  std::vector<Plane> literals;
+  std::vector<Parameter> parameters;
+  u32 planes = 0, parameter_bytes = 0, local_bytes = 0, static_shared_bytes = 0;
+  u32 max_threads = 1024;
+  Resources resources;
+  u32 dynamic_shared_limit = 0;  // what the host opted into
+};
+
+struct Module {
+  struct Symbol {
+    Space space;
+    u64 address, bytes;
+  };
+
+  Syntax syntax;
+  std::vector<std::string> lines;
+  std::map<std::string, Resources> resources;
+  std::map<std::string, Symbol> symbols;  // .global and .const variables
+  u64 constant_bank = 0, constant_bytes = 0;
+  std::map<std::string, Kernel> kernels;
+
+  std::vector<std::string> source_of(const Inst& inst) const;
+  std::string describe(const Inst& inst) const;  // its source lines and its PTX
+};
+
+// Shared addresses. The gaps make a null pointer or an overrun of the static part a fault.
+constexpr u32 kStaticShared = 0x400, kDynamicShared = 0x10000;
+
+Kernel decode_kernel(Module& module, const Function& entry);
+
+// Replaces virtual registers, of the given widths in planes, by as few planes as their lifetimes allow.
+void allocate_registers(Kernel& kernel, const std::vector<u8>& widths);
