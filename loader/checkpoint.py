@@ -10,13 +10,10 @@ from typing import Any
 from monokernel.errors import MonokernelError
 from monokernel.loader.architectures import ARCHITECTURES
 from monokernel.loader.assemble import read_config
-from monokernel.loader.metadata import Metadata
+from monokernel.loader.metadata import SAMPLING_KEYS, Metadata
 from monokernel.loader.rope import base_frequencies, llama3_divisors
 from monokernel.loader.safetensors import read_json
 from monokernel.loader.weights import ModelConfig, Vector
-
-#: `general.sampling.*` keys, by their names in generation_config.json.
-SAMPLING_KEYS = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -13,6 +13,9 @@ from numpy.typing import NDArray
 
 from monokernel.errors import MonokernelError
 
+#: `general.sampling.*` keys, by their usual names, which generation_config.json uses too.
+SAMPLING_KEYS = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
+
 
 @dataclass(frozen=True, slots=True)
 class LazyStrings:

@@ -11,7 +11,7 @@ import numpy as np
 
 from monokernel.loader.assemble import assemble
 from monokernel.loader.files import GgufFile, open_gguf
-from monokernel.loader.metadata import Metadata
+from monokernel.loader.metadata import SAMPLING_KEYS, Metadata
 from monokernel.loader.resolve import Spec, resolve, spec_text
 from monokernel.loader.synthetic import PREFIX, Synthetic
 from monokernel.loader.template import ChatTemplate
@@ -77,12 +77,7 @@ class Model:
     def sampling_defaults(self) -> dict[str, float | int]:
         """Those of `temperature`, `top_k`, `top_p` and `min_p` that the file recommends."""
         defaults: dict[str, float | int] = {}
-        for name, key in (
-            ("temperature", "temp"),
-            ("top_k", "top_k"),
-            ("top_p", "top_p"),
-            ("min_p", "min_p"),
-        ):
+        for name, key in SAMPLING_KEYS.items():
             if f"general.sampling.{key}" in self.metadata:
                 value = min(max(self.metadata.number(f"general.sampling.{key}"), 0.0), 2.0**31 - 1)
                 # The shortest decimal of the float32 is what the author wrote: 0.7, not 0.699999988.

@@ -10,6 +10,7 @@ from monokernel.loader.metadata import Metadata
 from monokernel.loader.vocabulary import TokenType, Vocabulary
 
 _SPACE = "\u2581"
+_LONGEST_CACHED = 64
 _BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _WORD = re.compile(f"{_SPACE}*[^{_SPACE}]+|{_SPACE}+")
 
@@ -40,7 +41,10 @@ class SentencePiece:
         text = (" " + text if self.adds_space else text).replace(" ", _SPACE)
         if not self._by_word:
             return self._merge(text)
-        return [token for word in _WORD.findall(text) for token in self._merge_word(word)]
+        ids: list[int] = []
+        for word in _WORD.findall(text):
+            ids += self._merge_word(word) if len(word) <= _LONGEST_CACHED else self._merge(word)
+        return ids
 
     def token_bytes(self, token: int) -> bytes:
         text = self._vocabulary.tokens[token]

@@ -1,6 +1,7 @@
 """The loader against llama.cpp's own programs."""
 
 import random
+import unicodedata
 
 import gguf
 import numpy as np
@@ -67,11 +68,14 @@ def awkward_text():
     return "".join(random.Random(0).choices(bits, k=5000))
 
 
-@pytest.mark.parametrize("pre", ["gpt-2", "smollm", "qwen2", "llama-bpe", "smaug-bpe"])
+@pytest.mark.parametrize("pre", ["gpt-2", "smollm", "qwen2", "llama-bpe", "smaug-bpe", "tekken"])
 def test_each_pre_tokenizer_cuts_as_llama_tokenize_does(tmp_path, pre):
     """Under a vocabulary that joins any two bytes, a cut in another place changes the ids."""
+    text = awkward_text()
+    if pre == "tekken":  # llama.cpp approximates its pattern, leaving out marks and non-ASCII case.
+        text = "".join(c for c in text if c.isascii() or unicodedata.category(c)[0] not in "LM")
     letters = load_tokenizer("synthetic:tiny").vocabulary.tokens[:256]
-    used = sorted({letters[byte] for byte in awkward_text().encode()})
+    used = sorted({letters[byte] for byte in text.encode()})
     pairs = [(left, right) for left in used for right in used]
     random.Random(0).shuffle(pairs)
     tokens = [*letters, "<|endoftext|>", "<|im_start|>", "<|im_end|>", *map("".join, pairs)]
@@ -79,7 +83,7 @@ def test_each_pre_tokenizer_cuts_as_llama_tokenize_does(tmp_path, pre):
     path = tiny_gguf(
         tmp_path / "m.gguf", vocab=len(tokens), metadata={f"tokenizer.ggml.{k}": v for k, v in keys.items()}
     )
-    assert load_tokenizer(path).encode(awkward_text()) == llama_tokenize(path, awkward_text(), "--no-bos")
+    assert load_tokenizer(path).encode(text) == llama_tokenize(path, text, "--no-bos")
 
 
 @pytest.mark.parametrize("name", ["gpt-2", "llama-spm", "smollm2"])

@@ -63,7 +63,8 @@ def test_published_templates_render_alike(transformers, name, tools, think):
 
 def test_the_default_models_prompt_has_the_same_ids(transformers):
     messages = [user("\n" + awkward_text())]
-    tokenizer = transformers.AutoTokenizer.from_pretrained(DEFAULT_MODEL)
+    # AutoTokenizer would not do: its GPT2Tokenizer drops the digit splitting of this tokenizer.json.
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(DEFAULT_MODEL)
     theirs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)[
         "input_ids"
     ]
