@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Collection, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from itertools import groupby
 
 import gguf
@@ -40,10 +38,7 @@ class ReferenceDevice:
         self._weights = weights
         self._config = config = weights.config
         self._end_tokens = frozenset(end_tokens)
-        matrices = matrices_of(weights)
-        with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:  # This is most of the start-up time.
-            dense = pool.map(lambda matrix: _dequantize(matrix.data, matrix.type), matrices)
-            self._dense = dict(zip(matrices, dense, strict=True))
+        self._dense = {matrix: _dequantize(matrix.data, matrix.type) for matrix in matrices_of(weights)}
         self._page_table = np.zeros((capacity.slots, -(-capacity.max_context // PAGE_SIZE)), np.intp)
         self._page_shape = (config.n_layers, 2, PAGE_SIZE, config.n_kv_heads, config.head_dim)
         self._kv_type = np.float32 if float32_kv else np.float16
@@ -153,6 +148,9 @@ def _attend(q: Array, keys: Array, values: Array, positions: NDArray[np.intp]) -
 
 @np.errstate(all="ignore")
 def _dequantize(data: NDArray[np.uint8], type_name: str) -> Array:
+    # `dequantize` gives the same values, but works 16 rows at a time and takes three times as long.
+    if quantizer := getattr(gguf.quants, type_name, None):
+        return np.asarray(quantizer.dequantize_rows(data), np.float32)
     return np.asarray(gguf.dequantize(data, gguf.GGMLQuantizationType[type_name]), np.float32)
 
 

@@ -1,0 +1,117 @@
+import subprocess
+import sys
+
+import gguf
+import numpy as np
+import pytest
+
+from monokernel.loader.convert import OUTPUT_TYPES
+from monokernel.loader.model import load_model
+from tests.cli.test_generate import ROOT
+from tests.loader.checkpoints import tiny_checkpoint
+from tests.loader.oracles import llama, shared
+from tests.models import tiny_gguf
+
+
+def test_help_lists_the_commands_without_importing_numpy():
+    command = [sys.executable, "-X", "importtime", "-m", "monokernel", "--help"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True)
+    listed = {line.split()[0] for line in done.stdout.partition("Commands:\n")[2].splitlines()}
+    assert listed >= {"generate", "inspect", "tokenize", "convert", "perplexity", "compile"}
+    assert "numpy" not in done.stderr
+
+
+@pytest.mark.parametrize("name", ["main", "_text", "nothing"])
+def test_only_commands_are_commands(refusal, name):
+    assert "No such command" in refusal(name)
+
+
+def test_inspect_agrees_with_ggufs_own_reader(cli, cli_json, tmp_path):
+    path = tiny_gguf(tmp_path / "m.gguf", types={"*": "Q4_0", "attn_v": "Q6_K"})
+    tensors = gguf.GGUFReader(path).tensors
+    facts = cli_json("inspect", path, "--json", "--tensors", "-c", 64)
+    assert facts["parameters"] == sum(tensor.n_elements for tensor in tensors)
+    assert {t["name"]: t["bytes"] for t in facts["tensors"]} == {t.name: t.n_bytes for t in tensors}
+    assert facts["types"]["Q6_K"] == {"tensors": 2, "bytes": 2 * 128 * 210}
+    assert facts["kv_bytes"] == 64 * 2 * 2 * (2 * 64) * 2  # positions, layers, K and V, width, f16
+    assert "Can run           yes" in cli("inspect", path, "--tensors").stdout
+
+
+def test_inspect_gives_qwen3s_bytes_per_token(cli_json):
+    facts = cli_json("inspect", "synthetic:qwen3-1.7b", "--json")
+    per_layer = (2 * 2048 + 2 * 1024 + 3 * 6144) * 2048 * 18 // 32
+    assert facts["weight_bytes_per_token"] == 28 * per_layer + 151_936 * 2048 * 210 // 256
+    assert (facts["kv_bytes_per_position"], facts["synthetic"]) == (112 * 1024, True)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [({"metadata": {"general.architecture": "mamba"}}, "mamba"), ({"head_dim": 32}, "head size is 32")],
+)
+def test_inspect_describes_a_model_that_cannot_run_and_says_why(cli, tmp_path, options, cause):
+    result = cli("inspect", tiny_gguf(tmp_path / "m.gguf", **options))
+    assert result.exit_code == 1
+    assert "Q4_0" in result.stdout
+    assert "Can run           no" in result.stdout
+    assert cause in result.stderr
+
+
+def test_tokenize_keeps_line_ends_and_yields_no_control_token(cli_json, tiny_model, tmp_path):
+    (tmp_path / "t").write_bytes(b"\xef\xbb\xbf1\r\n<|im_end|>\n")
+    assert cli_json("tokenize", "-m", tiny_model, "-f", tmp_path / "t") == [*b"1\r\n<|im_end|>\n"]
+    assert cli_json("tokenize", "-m", tiny_model, "12") == [*b"12"]
+    assert cli_json("tokenize", "-m", tiny_model, stdin="") == []
+
+
+@pytest.mark.parametrize("name", ["gpt-2", "llama-spm"])
+def test_tokenize_reads_a_vocabulary_only_file(cli_json, name):
+    path = shared(f"vocab/ggml-vocab-{name}.gguf")
+    texts = path.with_suffix(".gguf.inp").read_bytes().split(b"\n__ggml_vocab_test__\n")[:-1]
+    expected = path.with_suffix(".gguf.out").read_text().splitlines()
+    assert cli_json("tokenize", "-m", path, stdin=texts[-1]) == [*map(int, expected[-1].split())]
+
+
+def test_convert_writes_the_type_asked_for(cli, refusal, tmp_path):
+    tiny_checkpoint(tmp_path / "source")
+    assert cli("convert", tmp_path / "source", "-o", tmp_path / "m.gguf", "--type", "q8_0").exit_code == 0
+    assert load_model(tmp_path / "m.gguf").weights.layers[0].q.type == "Q8_0"
+    assert "Q2_K" in refusal("convert", tmp_path / "source", "-o", tmp_path / "m.gguf", "--type", "Q2_K")
+    assert all(name in cli("convert", "--help").stdout for name in OUTPUT_TYPES)
+
+
+def test_compile_writes_a_cubin_and_reports_its_resources(cli_json, tiny_model, tmp_path):
+    facts = cli_json("compile", "-m", tiny_model, "--arch", "sm_75", "-o", tmp_path / "k.cubin", "--json")
+    cubin = (tmp_path / "k.cubin").read_bytes()
+    assert (cubin[:4], len(cubin), facts["arch"]) == (b"\x7fELF", facts["cubin_bytes"], "sm_75")
+    assert 0 < facts["registers"] <= 255
+    assert 0 < facts["shared_bytes"] <= 64 * 1024
+
+
+def test_compile_refuses_an_unknown_architecture_and_overwriting_the_model(refusal, tiny_model):
+    assert "sm_75, sm_80" in refusal("compile", "-m", tiny_model, "--arch", "sm_61")
+    assert "the model itself" in refusal("compile", "-m", tiny_model, "-o", tiny_model)
+
+
+def test_perplexity_of_a_model_with_equal_logits_is_its_vocabulary(cli_json, refusal, tmp_path):
+    path = tiny_gguf(tmp_path / "m.gguf", tensors={"output_norm.weight": np.zeros(256)})
+    command = ("perplexity", "-m", path, "--device", "cpu", "-f", "-", "-c", 32)
+    result = cli_json(*command, "--chunks", 2, "--json", stdin="1" * 100)
+    assert (result["perplexity"], result["scored_tokens"]) == (pytest.approx(331), 30)
+    assert "31 tokens, fewer than one chunk of 32" in refusal(*command, stdin="1" * 31)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("add_bos", [False, True])
+def test_perplexity_matches_llama_perplexity(cli_json, tmp_path, add_bos):
+    keys = {"tokenizer.ggml.add_bos_token": add_bos, "tokenizer.ggml.bos_token_id": 256}
+    arguments = ("-m", tiny_gguf(tmp_path / "m.gguf", types="F32", metadata=keys), "-f", ROOT / "LICENSE")
+    theirs = llama("llama-perplexity", *arguments, "-c", 256, "-b", 256, "-t", 1)
+    last_estimate = float(theirs.rpartition("]")[2].partition(",")[0])
+    ours = cli_json("perplexity", *arguments, "-c", 256, "--device", "cpu", "--json")
+    assert ours["perplexity"] == pytest.approx(last_estimate, rel=1e-3)
+
+
+@pytest.mark.slow
+def test_the_default_model_knows_the_capital_of_france(cli):
+    result = cli("generate", "--device", "cpu", "--temp", 0, "-n", 16, "What is the capital of France?")
+    assert "Paris" in result.stdout

@@ -1,0 +1,158 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from monokernel import Engine, SamplingParams
+from tests.models import tiny_gguf
+
+ROOT = Path(__file__).resolve().parents[2]
+TYPED = "Café ☕\nC:\\new\\table"
+
+
+@pytest.fixture
+def generate(tiny_model):
+    return ("generate", "-m", tiny_model, "--device", "cpu", "--temp", 0, "-n", 6, "--ignore-eos")
+
+
+@pytest.fixture
+def prompts(monkeypatch):
+    """The prompts that reach the engine."""
+    seen, original = [], Engine.generate
+
+    def spy(self, prompt, *arguments, **options):
+        seen.append(prompt)
+        return original(self, prompt, *arguments, **options)
+
+    monkeypatch.setattr(Engine, "generate", spy)
+    return seen
+
+
+def test_only_the_reply_goes_to_stdout(cli, cli_json, generate):
+    result, completion = cli(*generate, "hi"), cli_json(*generate, "--json", "hi")
+    assert result.stdout.removesuffix("\n") == completion["text"].removesuffix("\n")
+    assert "6 generated" in result.stderr
+    assert completion.keys() >= {
+        *("text", "token_ids", "reasoning", "tool_calls", "finish_reason"),
+        *("prompt_tokens", "cached_tokens", "steps", "device", "timings"),
+    }
+
+
+def test_the_sampling_options_reach_the_engine(cli_json, generate, tiny_model):
+    options = ("--temp", 3, "--top-k", 50, "--top-p", 0.7, "--min-p", 0.01, "-s", 5, "-n", 20, "--burst", 3)
+    params = SamplingParams(
+        temperature=3, top_k=50, top_p=0.7, min_p=0.01, seed=5, max_tokens=20, ignore_eos=True
+    )
+    with Engine(tiny_model, device="cpu") as engine:
+        expected = engine.generate("hi", params).result()
+    assert cli_json(*generate, *options, "--raw", "--json", "hi")["token_ids"] == expected.token_ids
+    stop = next(character for character in expected.text[2:] if character.isalnum())
+    stopped = cli_json(*generate, *options, "--stop", "never", "--stop", stop, "--raw", "--json", "hi")
+    assert (stopped["text"], stopped["finish_reason"]) == (expected.text.partition(stop)[0], "stop")
+
+
+def test_the_prompt_is_taken_literally_from_an_argument_or_stdin(cli, generate, prompts):
+    cli(*generate, "--raw", TYPED)
+    cli(*generate, "--raw", stdin=TYPED + "\n")
+    cli(*generate, "--system", "Be brief.", "-f", "-", stdin=TYPED)
+    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": TYPED}]
+    assert prompts == [TYPED, TYPED, messages]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_a_prompt_file_gives_what_its_author_typed(cli, generate, prompts, tmp_path, encoding, newline):
+    (tmp_path / "p").write_bytes(f"\ufeff{TYPED}\n".replace("\n", newline).encode(encoding))
+    cli(*generate, "--raw", "-f", tmp_path / "p")
+    assert prompts == [TYPED]
+
+
+@pytest.mark.parametrize(("encoding", "message"), [("cp1252", "not valid UTF-8"), ("utf-16-le", "UTF-16")])
+def test_an_unmarked_encoding_must_be_named(cli, refusal, generate, prompts, tmp_path, encoding, message):
+    (tmp_path / "p").write_bytes("Café".encode(encoding))
+    assert message in refusal(*generate, "-f", tmp_path / "p")
+    cli(*generate, "--raw", "-f", tmp_path / "p", "--encoding", encoding)
+    assert prompts == ["Café"]
+
+
+def test_a_template_override_sees_the_think_switch(cli_json, generate, tmp_path):
+    template = "{{ messages[0].content }}{% if enable_thinking %}<think>{% endif %}"
+    (tmp_path / "t.jinja").write_text(template)
+    for override in (("--chat-template", template), ("--chat-template-file", tmp_path / "t.jinja")):
+        for switch, length in (("--think", 2), ("--no-think", 1)):
+            assert cli_json(*generate, *override, switch, "--json", "x")["prompt_tokens"] == length
+
+
+def test_an_unknown_pre_tokenizer_can_be_overridden(cli, refusal, generate, tmp_path):
+    path = tiny_gguf(tmp_path / "m.gguf", metadata={"tokenizer.ggml.pre": "novel"})
+    assert "--pre-tokenizer" in refusal(*generate, "-m", path, "hi")
+    assert cli(*generate, "-m", path, "--pre-tokenizer", "qwen2", "hi").exit_code == 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["hi", "-m", "absent.gguf"], "absent.gguf does not exist"),
+        (["-f", "absent.txt"], "absent.txt cannot be read"),
+        (["-f", "."], "cannot be read"),
+        (["-f", "/dev/zero"], "limit of 64 MiB"),
+        (["-f", "-", "--encoding", "klingon"], "no text encoding 'klingon'"),
+        (["hi", "-f", "p.txt"], "not both"),
+        ([""], "empty"),
+        (["\udce9"], "not valid UTF-8"),
+        (["hi", "--temp", "hot"], "'hot'"),
+        (["hi", "--temp", "nan"], "temperature"),
+        (["hi", "--top-p", 2], "top_p"),
+        (["hi", "--device", "tpu"], "no device 'tpu'"),
+        (["hi", "--kv-type", "q8"], "not supported"),
+        (["hi", "--speculate", "lookup"], "not supported"),
+        (["hi", "--repeat-penalty", 1.1], "not supported"),
+        (["hi", "--raw", "--system", "x"], "--raw"),
+        (["x" * 50, "--raw", "-c", 32], "50 tokens, but the context holds 32"),
+    ],
+)
+def test_a_mistake_gets_a_message_that_names_it(refusal, generate, arguments, message):
+    assert message in refusal(*generate, *arguments, stdin="hi")
+
+
+def start(*arguments, **environment):
+    return subprocess.Popen(
+        [sys.executable, "-m", "monokernel", *map(str, arguments)],
+        cwd=ROOT,
+        env=os.environ | environment,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        # A shell that runs the tests in the background has SIGINT ignored.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+
+
+def test_a_closed_stdout_is_a_quiet_exit(generate):
+    with start(*generate, "--temp", 2, "-n", -1, "hi") as process:
+        assert process.stdout.read(1)
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait(60)) == (b"", 0)
+
+
+def test_ctrl_c_ends_the_reply_without_a_traceback(generate):
+    with start(*generate, "--temp", 2, "-n", -1, "-c", 100_000, "hi", PYTHONIOENCODING="ascii") as process:
+        assert process.stdout.read(100)
+        process.send_signal(signal.SIGINT)
+        stderr = process.communicate(timeout=60)[1].decode()
+    assert (process.returncode, "ended by cancelled" in stderr, "Traceback" in stderr) == (130, True, False)
+
+
+@pytest.mark.parametrize("device", ["auto", "cuda"])
+def test_without_a_gpu_auto_says_why_in_one_line_and_cuda_fails(generate, device):
+    with start(*generate, "--device", device, "--json", "hi", CUDA_VISIBLE_DEVICES="") as process:
+        stdout, stderr = process.communicate(timeout=60)
+    (line,) = stderr.decode().splitlines()
+    if device == "auto":
+        assert (json.loads(stdout)["device"], process.returncode) == ("cpu", 0)
+        assert "cpu reference device" in line
+    else:
+        assert (stdout, process.returncode, line[:6]) == (b"", 1, "Error:")
