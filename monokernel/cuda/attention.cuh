@@ -1,7 +1,8 @@
 // Attention on tensor cores: scores = K Q^T and output = V^T P, with a query in each of the eight columns.
 //
-// Each item sends a *partial*: its split's normalised output and the log of its softmax weight. A second pass merges
-// a query's partials in split order. A partial's word is {four f16 values, f32 log2 of the weight, tag}.
+// Each item sends a *partial*: its split's normalised output and the log of its softmax weight. A second pass
+// merges a query's partials in split order. A partial's word is {four f16 values, f32 log2 of the weight,
+// tag}.
 #pragma once
 #include "kv.cuh"
 #include "splits.cuh"
@@ -39,7 +40,8 @@ INLINE void load_operands(uint4 (&a)[kHeadMmas], const uint4* from) {
   for (int j = 0; j < kHeadMmas; ++j) a[j] = load_now(from + j * 32 + lane_id());
 }
 
-// Online softmax over one split. A lane keeps the columns 2t and 2t + 1; unused columns hold junk that stays in them.
+// Online softmax over one split. A lane keeps the columns 2t and 2t + 1; unused columns hold junk that stays
+// in them.
 struct Softmax {
   float peak[2] = {kNoScore, kNoScore}, weight[2] = {}, out[kHeadMmas][4] = {};
 
@@ -59,7 +61,8 @@ struct Softmax {
 #pragma unroll
       for (int j = 0; j < kHeadMmas; ++j) out[j][c] *= shrink, out[j][c + 2] *= shrink;
     }
-    const half2 p0 = transpose(to_half2(scores[0], scores[1])), p1 = transpose(to_half2(scores[2], scores[3]));
+    const half2 p0 = transpose(to_half2(scores[0], scores[1])),
+                p1 = transpose(to_half2(scores[2], scores[3]));
 #pragma unroll
     for (int j = 0; j < kHeadMmas; ++j) mma(out[j], values[j], p0, p1);
   }
@@ -71,7 +74,8 @@ struct Softmax {
 #pragma unroll
     for (int j = 0; j < kHeadMmas; j += 2)
       store_relaxed(words + lane_id() / 4 * (kHeadMmas / 2) + j / 2,
-                    {to_half2(out[j][c] * s, out[j][c + 2] * s), to_half2(out[j + 1][c] * s, out[j + 1][c + 2] * s), log_weight, tag});
+                    {to_half2(out[j][c] * s, out[j][c + 2] * s),
+                     to_half2(out[j + 1][c] * s, out[j + 1][c + 2] * s), log_weight, tag});
   }
 };
 
@@ -83,7 +87,8 @@ INLINE void clear_values_from(int unused, uint4 (&values)[kHeadMmas]) {
   for (uint4& v : values) v = {v.x & near, v.y & near, v.z & far, v.w & far};
 }
 
-// `appended` is false until this warp has met the block barrier that follows the writing of new keys and values.
+// `appended` is false until this warp has met the block barrier that follows the writing of new keys and
+// values.
 INLINE void attend_item(const Launch& launch, int layer, const Item& item, bool& appended, bool first_item) {
   const Step& step = shared().step;
   const int slot = step.slot[item.first_row], position = step.position[item.first_row];
@@ -94,7 +99,9 @@ INLINE void attend_item(const Launch& launch, int layer, const Item& item, bool&
   const auto prefetch = [&](const uint4* tile) { prefetch_to_l2(tile, kKvTileWords * sizeof(uint4)); };
   const uint4* tile = tile_at(start);
   uint4 keys[kHeadMmas] = {}, values[kHeadMmas] = {};
-  const auto load_first_tile = [&] { load_operands(keys, tile), load_operands(values, tile + kHeadMmas * 32); };
+  const auto load_first_tile = [&] {
+    load_operands(keys, tile), load_operands(values, tile + kHeadMmas * 32);
+  };
   if (!item.fresh) load_first_tile();  // old positions need not wait for the queries
   for (int p = start + kTile; p < end; p += kTile) prefetch(tile_at(p));
   stage_queries(launch, layer, item);
@@ -104,10 +111,7 @@ INLINE void attend_item(const Launch& launch, int layer, const Item& item, bool&
   stamp(launch, layer, kStageAttend, kReceived);
 
   const int t = lane_id() % 4, row_of[2] = {2 * t / kQueryGroup, (2 * t + 1) / kQueryGroup};
-  uint4 queries[kHeadMmas / 2];
-#pragma unroll
-  for (int c = 0; c < kHeadMmas / 2; ++c)
-    queries[c] = *reinterpret_cast<const uint4*>(&shared().warp[warp_id()].queries[lane_id() / 4][16 * c + 4 * t]);
+  const uint4* queries = reinterpret_cast<const uint4*>(shared().warp[warp_id()].queries[lane_id() / 4]) + t;
 
   Softmax softmax;
 #pragma unroll 1
@@ -117,8 +121,9 @@ INLINE void attend_item(const Launch& launch, int layer, const Item& item, bool&
     float scores[4] = {}, odd[4] = {};
 #pragma unroll
     for (int c = 0; c < kHeadMmas / 2; ++c) {
-      mma(scores, keys[2 * c], queries[c].x, queries[c].y);
-      mma(odd, keys[2 * c + 1], queries[c].z, queries[c].w);
+      const uint4 q = queries[4 * c];
+      mma(scores, keys[2 * c], q.x, q.y);
+      mma(odd, keys[2 * c + 1], q.z, q.w);
     }
     if (more) load_operands(keys, tile);
 #pragma unroll
@@ -132,12 +137,14 @@ INLINE void attend_item(const Launch& launch, int layer, const Item& item, bool&
   for (int c = 0; c < 2; ++c) {
     const int head = item.kv_head * kQueryGroup + (2 * t + c) % kQueryGroup;
     const bool live = row_of[c] < item.rows && position + row_of[c] >= start;
-    softmax.send(partial_words(launch, item.first_row + row_of[c], head, item.split), c, live, layer_tag(layer));
+    softmax.send(partial_words(launch, item.first_row + row_of[c], head, item.split), c, live,
+                 layer_tag(layer));
   }
 
   // This warp will start on the same positions in the next layer.
   if (first_item && layer + 1 < kLayers)
-    for (int p = start; p < min(end, start + kKvAhead); p += kTile) prefetch(kv_tile(launch, layer + 1, slot, item.kv_head, p));
+    for (int p = start; p < min(end, start + kKvAhead); p += kTile)
+      prefetch(kv_tile(launch, layer + 1, slot, item.kv_head, p));
 }
 
 // Reads q, k and v. Writes the KV cache and the partials.
@@ -155,21 +162,24 @@ INLINE void attend(const Launch& launch, int layer) {
   }
   Items items;
   bool first_item = true;
-  for (Item item; items.next(item); first_item = false) attend_item(launch, layer, item, appended, first_item);
+  for (Item item; items.next(item); first_item = false)
+    attend_item(launch, layer, item, appended, first_item);
   if (!appended) sync_block();
   stamp(launch, layer, kStageAttend, kEnd);
 }
 
-// Reads the partials and writes the output projection's input. A warp merges 32 dimensions of one query: each lane
-// takes the eight of one word, from every eighth split.
+// Reads the partials and writes the output projection's input. A warp merges 32 dimensions of one query: each
+// lane takes the eight of one word, from every eighth split.
 INLINE void merge_splits(const Launch& launch, int layer) {
   constexpr int kHeld = 4, kParts = kQueryWidth / 32;
   const Step& step = shared().step;
   const int g = lane_id() / 4, t = lane_id() % 4;
   const u32 tag = layer_tag(layer);
   stamp(launch, layer, kStageMerge, kBegin);
-  for (u32 item = (kWarps - 1 - uniform_warp_id()) * kBlocks + block_id(); item < step.rows * kParts; item += kWarps * kBlocks) {
-    const int row = item / kParts, dim = item % kParts * 32 + t * 8, splits = split_of(step.position[row]) + 1;
+  for (u32 item = (kWarps - 1 - uniform_warp_id()) * kBlocks + block_id(); item < step.rows * kParts;
+       item += kWarps * kBlocks) {
+    const int row = item / kParts, dim = item % kParts * 32 + t * 8,
+              splits = split_of(step.position[row]) + 1;
     const uint4* words = partial_words(launch, row, dim / kHeadDim, g) + dim % kHeadDim / 4;
     float peak = kNoScore, weight = 0.0f, out[8] = {};
     const auto raise_peak = [&](float raised) {
@@ -181,14 +191,15 @@ INLINE void merge_splits(const Launch& launch, int layer) {
 #pragma unroll 1
     for (int first = 0; first < splits; first += 8 * kHeld) {
       uint4 held[kHeld][2];
-      for (Patience patience{launch, kWaitPartials};; patience.spend()) {
+      for (Patience<kWaitPartials> patience{launch};; patience.spend()) {
         u32 stale = 0;
 #pragma unroll
         for (int i = 0; i < kHeld; ++i) {
 #pragma unroll
           for (int half = 0; half < 2; ++half) {
             held[i][half] = {0, 0, __float_as_uint(minus_infinity()), tag};
-            if (first + 8 * i + g < splits) held[i][half] = load_relaxed(words + (first + 8 * i) * (kHeadDim / 4) + half);
+            if (first + 8 * i + g < splits)
+              held[i][half] = load_relaxed(words + (first + 8 * i) * (kHeadDim / 4) + half);
           }
         }
 #pragma unroll
@@ -216,7 +227,8 @@ INLINE void merge_splits(const Launch& launch, int layer) {
 #pragma unroll
     for (float& x : out) x = lanes_sum<4>(x) * s;
     if (g == 0)
-      send_word(launch.workspace->attended + row * ceil_div(kQueryWidth, kUnitCols) * 32 + dim / 8, out, phase_of(row, layer, kLayers));
+      send_word(launch.workspace->attended + row * ceil_div(kQueryWidth, kUnitCols) * 32 + dim / 8, out,
+                phase_of(layer));
   }
   stamp(launch, layer, kStageMerge, kEnd);
 }

@@ -21,9 +21,8 @@ struct Run {
 struct Step {
   int index;  // within the launch
   int rows, runs;
-  u32 epoch;      // counts steps across launches
-  u32 phases;     // bit r: whether row r has taken part in an odd number of steps
-  u32 barriers;   // the grid barrier's counter after the last barrier passed
+  u32 epoch;     // counts steps across launches
+  u32 barriers;  // the grid barrier's counter after the last barrier passed
   bool last;
   int source[kRows];  // the launch argument that each row continues
   int slot[kRows], position[kRows], token[kRows];
@@ -31,17 +30,18 @@ struct Step {
   Run run[kRows];
 };
 
-// Positions on the tape are byte counts since the launch began. They wrap, so compare them by signed difference.
+// Positions on the tape are byte counts since the launch began. They wrap, so compare them by signed
+// difference.
 struct Feed {
-  u64 arrived[kDepth];  // an mbarrier for each bulk copy in flight
-  u32 landed;           // the tape is in the ring up to here
+  u64 arrived[kDepth];   // an mbarrier for each bulk copy in flight
+  u32 landed;            // the tape is in the ring up to here
   u32 consumed[kWarps];  // each warp needs nothing before here
   u32 finished;
 };
 
 // Private to a warp until a block barrier.
 union WarpScratch {
-  float4 sums[kPassTiles][kColumnGroups][32];  // its share of each output tile
+  float4 sums[kPassTiles][kColumnGroups][32];     // its share of each output tile
   alignas(16) half2 queries[8][kHeadPairs + 16];  // padded against bank conflicts
 };
 

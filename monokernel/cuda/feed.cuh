@@ -1,8 +1,9 @@
-// The weight feed. A block's weights for a whole step lie in one run of memory, its *tape*, in the order of use.
+// The weight feed. A block's weights for a whole step lie in one run of memory, its *tape*, in the order of
+// use.
 //
-// Feeder warps copy the tape into a ring in shared memory. They know nothing of stages, layers or steps, so weights
-// keep arriving while the computing warps wait on each other. Only kDepth chunks are in flight, because whatever
-// is queued in the memory system delays the activations that the next stage is waiting for.
+// Feeder warps copy the tape into a ring in shared memory. They know nothing of stages, layers or steps, so
+// weights keep arriving while the computing warps wait on each other. Only kDepth chunks are in flight,
+// because whatever is queued in the memory system delays the activations that the next stage is waiting for.
 #pragma once
 #include "sync.cuh"
 
@@ -21,7 +22,7 @@ struct Tape {
       landed = load_acquire_shared(&shared().feed.landed);
       if (lags(end)) {
         release(ahead);
-        for (Patience patience{launch, kWaitWeights}; lags(end); patience.spend())
+        for (Patience<kWaitWeights> patience{launch}; lags(end); patience.spend())
           landed = load_acquire_shared(&shared().feed.landed);
       }
     }
@@ -66,7 +67,9 @@ struct Chunks {
     left = per_step * launch.steps;
   }
   INLINE const u8* source() const { return tape + u64(in_step) * kChunkBytes; }
-  INLINE u32 mirrored_bytes() const { return offset < kLargestUnit ? min(kLargestUnit - offset, kChunkBytes) : 0; }
+  INLINE u32 mirrored_bytes() const {
+    return offset < kLargestUnit ? min(kLargestUnit - offset, kChunkBytes) : 0;
+  }
   INLINE void next() {
     --left;
     in_step = in_step + 1 == per_step ? 0 : in_step + 1;
@@ -95,7 +98,7 @@ INLINE void feed_in_bulk(const Launch& launch) {
   Chunks chunks(launch);
   u32 issued = 0, landed = 0;
   int room = kRingBytes;
-  for (Patience patience{launch, kWaitRing};; patience.spend()) {
+  for (Patience<kWaitRing> patience{launch};; patience.spend()) {
     if (room < kChunkBytes && (room = chunks.room()) >= kChunkBytes)
       fence_async_proxy();  // reads of the old chunk come before the copy that replaces it
     for (; chunks.left && room >= kChunkBytes && issued - landed < kDepth; chunks.next()) {
@@ -104,7 +107,8 @@ INLINE void feed_in_bulk(const Launch& launch) {
         const u32 mirrored = chunks.mirrored_bytes();
         mbarrier_expect(arrived, kChunkBytes + mirrored);
         bulk_copy(shared().ring + chunks.offset, chunks.source(), kChunkBytes, arrived, policy);
-        if (mirrored) bulk_copy(shared().ring + kRingBytes + chunks.offset, chunks.source(), mirrored, arrived, policy);
+        if (mirrored)
+          bulk_copy(shared().ring + kRingBytes + chunks.offset, chunks.source(), mirrored, arrived, policy);
       }
       ++issued;
       room -= kChunkBytes;
@@ -112,7 +116,8 @@ INLINE void feed_in_bulk(const Launch& launch) {
     if (landed == issued) {
       if (!chunks.left || feed_is_finished()) return;
       sleep_ns(32);
-    } else if (__any_sync(kAllLanes, lane_id() == 0 && mbarrier_try_wait(&feed.arrived[landed % kDepth], landed / kDepth % 2))) {
+    } else if (__any_sync(kAllLanes, lane_id() == 0 && mbarrier_try_wait(&feed.arrived[landed % kDepth],
+                                                                         landed / kDepth % 2))) {
       ++landed;
       if (lane_id() == 0) store_release_shared(&feed.landed, landed * kChunkBytes);
       patience.polls = 0;
@@ -120,7 +125,8 @@ INLINE void feed_in_bulk(const Launch& launch) {
   }
 }
 
-// Any card: kDepth warps take the chunks in turn, each holding one in registers until the ring has room for it.
+// Any card: kDepth warps take the chunks in turn, each holding one in registers until the ring has room for
+// it.
 INLINE void feed_through_registers(const Launch& launch) {
   constexpr int kLoads = kChunkBytes / 512;
   Feed& feed = shared().feed;
@@ -131,7 +137,7 @@ INLINE void feed_through_registers(const Launch& launch) {
     uint4 held[kLoads];
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) held[i] = load_streaming(chunks.source() + i * 512 + lane_id() * 16);
-    for (Patience patience{launch, kWaitRing}; chunks.room() < kChunkBytes; patience.spend()) {
+    for (Patience<kWaitRing> patience{launch}; chunks.room() < kChunkBytes; patience.spend()) {
       if (feed_is_finished()) return;
       sleep_ns(32);
     }
@@ -142,7 +148,7 @@ INLINE void feed_through_registers(const Launch& launch) {
       if (at < kLargestUnit) *reinterpret_cast<uint4*>(shared().ring + kRingBytes + at) = held[i];
     }
     // Chunks land in order.
-    for (Patience patience{launch, kWaitRing};
+    for (Patience<kWaitRing> patience{launch};
          __any_sync(kAllLanes, load_acquire_shared(&feed.landed) != chunks.position); patience.spend())
       if (feed_is_finished()) return;
     __syncwarp();  // the other lanes' writes come before the release

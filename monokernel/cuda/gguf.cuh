@@ -5,12 +5,12 @@
 #include "config.cuh"
 
 enum class Scales {
-  None,       // the codes are the weights
-  Block,      // an f16 scale for 32 weights
-  BlockMin,   // and an f16 minimum
-  Sub32,      // an f16 scale for 256 weights, times a small integer for each 32
-  Sub32Min,   // and a minimum of the same form
-  Sub16,      // an f16 scale for 256 weights, times a small integer for each 16
+  None,      // the codes are the weights
+  Block,     // an f16 scale for 32 weights
+  BlockMin,  // and an f16 minimum
+  Sub32,     // an f16 scale for 256 weights, times a small integer for each 32
+  Sub32Min,  // and a minimum of the same form
+  Sub16,     // an f16 scale for 256 weights, times a small integer for each 16
 };
 
 INLINE float half_at(const u8* p) { return from_half(*reinterpret_cast<const u16*>(p)); }
@@ -28,7 +28,8 @@ INLINE u32 look_up_levels(u32 codes) {
   return __byte_perm(low, high, and_or(codes >> 1, 0x4444, 0x3210));
 }
 
-template <int Weights, int Bytes, int Bits, int Zero, Scales Kind, int LargestSubScale = 1, bool Table = false>
+template <int Weights, int Bytes, int Bits, int Zero, Scales Kind, int LargestSubScale = 1,
+          bool Table = false>
 struct Block {
   static constexpr int kWeights = Weights, kBytes = Bytes, kBits = Bits, kZero = Zero;
   static constexpr int kLargestSubScale = LargestSubScale;
@@ -53,7 +54,9 @@ struct KBlock : Block<256, Bytes, Bits, 0, Scales::Sub32Min, 63> {
     const int j = i / 32;
     return j < 4 ? b[8 + j] & 63 : (b[8 + j] >> 4) | (b[4 + j] >> 6 << 4);
   }
-  static INLINE u32 nibble(const u8* bytes, int i) { return bytes[i / 64 * 32 + i % 32] >> (i / 32 % 2 * 4) & 15; }
+  static INLINE u32 nibble(const u8* bytes, int i) {
+    return bytes[i / 64 * 32 + i % 32] >> (i / 32 % 2 * 4) & 15;
+  }
 };
 
 template <int Type>
@@ -85,7 +88,9 @@ struct Gguf<kQ4_K> : KBlock<144, 4> {
 };
 template <>
 struct Gguf<kQ5_K> : KBlock<176, 5> {
-  static INLINE u32 code(const u8* b, int i) { return nibble(b + 48, i) | (b[16 + i % 32] >> (i / 32) & 1) << 4; }
+  static INLINE u32 code(const u8* b, int i) {
+    return nibble(b + 48, i) | (b[16 + i % 32] >> (i / 32) & 1) << 4;
+  }
 };
 template <>
 struct Gguf<kQ6_K> : Block<256, 210, 6, 32, Scales::Sub16, 128> {
@@ -93,7 +98,8 @@ struct Gguf<kQ6_K> : Block<256, 210, 6, 32, Scales::Sub16, 128> {
   static INLINE int sub_scale(const u8* b, int i) { return static_cast<signed char>(b[192 + i / 16]); }
   static INLINE u32 code(const u8* b, int i) {
     const int half = i / 128, j = i % 128;
-    return (b[half * 64 + j % 64] >> (j / 64 * 4) & 15) | (b[128 + half * 32 + j % 32] >> (j / 32 * 2) & 3) << 4;
+    return (b[half * 64 + j % 64] >> (j / 64 * 4) & 15) | (b[128 + half * 32 + j % 32] >> (j / 32 * 2) & 3)
+                                                              << 4;
   }
 };
 template <>
@@ -114,7 +120,9 @@ template <>
 struct Gguf<kF16> : Block<1, 2, 16, 0, Scales::None> {};
 template <>
 struct Gguf<kBF16> : Block<1, 2, 16, 0, Scales::None> {
-  static INLINE float scale(const u8* b) { return __uint_as_float(u32(*reinterpret_cast<const u16*>(b)) << 16); }
+  static INLINE float scale(const u8* b) {
+    return __uint_as_float(u32(*reinterpret_cast<const u16*>(b)) << 16);
+  }
 };
 template <>
 struct Gguf<kF32> : Block<1, 4, 16, 0, Scales::None> {

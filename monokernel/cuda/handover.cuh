@@ -1,14 +1,16 @@
 // How a projection's input travels from the blocks that make it to all the blocks that read it.
 //
-// Eight consecutive f16 values of one row are a *word*: a 128-bit scalar, stored and loaded atomically, and exactly
-// one lane's B operand for a group of 32 inputs. The first two values each give up their lowest bit:
+// Eight consecutive f16 values of one row are a *word*: a 128-bit scalar, stored and loaded atomically, and
+// exactly one lane's B operand for a group of 32 inputs. The first two values are rounded so that their
+// lowest bits carry a message:
 //
 //   bit 0    the *phase*, which flips with every write to this word
 //   bit 16   *wide*: the word would overflow f16, so it holds its values divided by 4096
 //
-// A reader polls until it sees the phase that it expects. That needs no fence, because the word is its own flag.
-// Nothing overwrites a word too early, because its next value depends on the output of every reader. One bit is
-// enough, because each reader of a word reads every write to it within a step, and a grid barrier ends the step.
+// A reader polls until it sees the phase that it expects. That needs no fence, because the word is its own
+// flag. Nothing overwrites a word too early, because its next value depends on the output of every reader.
+// One bit is enough, because each reader of a word reads every write to it within a step, and a grid barrier
+// ends the step.
 #pragma once
 #include "sync.cuh"
 
@@ -16,16 +18,16 @@ constexpr float kPrescale = 16.0f;  // keeps small activations clear of f16's su
 constexpr float kWideFactor = 4096.0f;
 constexpr u32 kPhaseBit = 1, kWideBit = 1 << 16;
 
-// The phase of write number `write` among a step's `writes`. The buffers start as zeros.
-INLINE u32 phase_of(int row, int write, int writes) { return ((shared().step.phases >> row) * writes + write + 1) & 1; }
+// Each buffer is written once a layer, and starts a step at phase 0.
+INLINE u32 phase_of(int layer) { return layer < kPhasedLayers ? ~layer & 1 : 0; }
 
 // For buffers whose readers change from step to step: a full counter of layers.
 INLINE u32 layer_tag(int layer) { return shared().step.epoch * kLayers + layer + 1; }
 
-// The nearest value that leaves an f16's lowest bit clear (Veltkamp's split).
-INLINE float round_to_ten_bits(float x) {
-  const float big = x * 16385.0f;
-  return big - (big - x);
+// Cuts x to ten bits, so that giving its f16 the lowest bit `odd` leaves the nearest value that has that bit.
+INLINE float make_room(float x, bool odd) {
+  const float big = x * 16385.0f;  // Veltkamp's split, which rounds and keeps a NaN
+  return odd ? __uint_as_float(__float_as_uint(x) & ~0x3fff) : big - (big - x);
 }
 
 INLINE void send_word(uint4* word, const float (&v)[8], u32 phase) {
@@ -33,9 +35,10 @@ INLINE void send_word(uint4* word, const float (&v)[8], u32 phase) {
                            fmaxf(fmaxf(fabsf(v[4]), fabsf(v[5])), fmaxf(fabsf(v[6]), fabsf(v[7]))));
   const bool wide = peak > 65000.0f / kPrescale;
   const float s = wide ? kPrescale / kWideFactor : kPrescale;
-  const half2 first = to_half2(round_to_ten_bits(v[0]) * s, round_to_ten_bits(v[1]) * s);
-  store_relaxed(word, {and_or(first, ~(kPhaseBit | kWideBit), phase | (wide ? kWideBit : 0)),
-                       to_half2(v[2] * s, v[3] * s), to_half2(v[4] * s, v[5] * s), to_half2(v[6] * s, v[7] * s)});
+  const half2 first = to_half2(make_room(v[0], phase) * s, make_room(v[1], wide) * s);
+  store_relaxed(word,
+                {and_or(first, ~(kPhaseBit | kWideBit), phase | (wide ? kWideBit : 0)),
+                 to_half2(v[2] * s, v[3] * s), to_half2(v[4] * s, v[5] * s), to_half2(v[6] * s, v[7] * s)});
 }
 
 // A row's sum of squares travels beside its words, as one f32 for each tile with the phase in its lowest bit.
@@ -50,7 +53,7 @@ struct Inbox {
   static constexpr bool kNormed = Normed;
   const uint4* words;
   const u32* squares;
-  int write, writes;
+  u32 phase;
 };
 
 // The B operands for `Units` units, a block's width apart. Column g of column group c is row 8c + g.
@@ -61,15 +64,15 @@ struct Operands {
 
   // Waits for the units from `first` on, and adds this lane's part of their squares to `squares`.
   template <int Cols, bool Normed>
-  INLINE void receive(const Launch& launch, const Inbox<Cols, Normed>& inbox, int first, float (&squares)[kColumnGroups]) {
+  INLINE void receive(const Launch& launch, const Inbox<Cols, Normed>& inbox, int first,
+                      float (&squares)[kColumnGroups]) {
     constexpr int kUnits = Inbox<Cols, Normed>::kUnits;
     const int rows = shared().step.rows, lane = lane_id(), t = lane % 4;
-    Patience patience{launch, kWaitActivations};
+    Patience<kWaitActivations> patience{launch};
     if (kTagged && rows >= kScoutRows && first < kUnits) {
       // Polling everything would crowd out the stores that it waits for. Watch one word until it arrives.
       const uint4* word = inbox.words + (rows - 1) * kUnits * 32 + first * 32;
-      const u32 phase = phase_of(rows - 1, inbox.write, inbox.writes);
-      while ((load_relaxed(word).x ^ phase) & kPhaseBit) patience.spend();
+      while ((load_relaxed(word).x ^ inbox.phase) & kPhaseBit) patience.spend();
     }
 
     u32 flags[Units][kColumnGroups] = {};
@@ -80,8 +83,12 @@ struct Operands {
     });
     const auto row = [&](int c) { return 8 * c + lane / 4; };
     const auto unit = [&](int u) { return first + u * kWarps; };
-    const auto live = [&](int u, int c) { return row(c) < rows && (kUnits % (Units * kWarps) == 0 || unit(u) < kUnits); };
-    const auto inside = [&](int u, int col) { return Cols % kUnitCols == 0 || unit(u) * kUnitCols + col < Cols; };
+    const auto live = [&](int u, int c) {
+      return row(c) < rows && (kUnits % (Units * kWarps) == 0 || unit(u) < kUnits);
+    };
+    const auto inside = [&](int u, int col) {
+      return Cols % kUnitCols == 0 || unit(u) * kUnitCols + col < Cols;
+    };
     for (;; patience.spend()) {
       each([&](int u, int c) {
         if (!live(u, c)) return;
@@ -93,14 +100,17 @@ struct Operands {
       });
       u32 stale = 0;
       each([&](int u, int c) {
-        const u32 phase = live(u, c) ? phase_of(row(c), inbox.write, inbox.writes) : 0;
+        const u32 phase = live(u, c) ? inbox.phase : 0;
         flags[u][c] = 0;
 #pragma unroll
-        for (int group = 0; group < kGroups; ++group) flags[u][c] |= x[u][c][group].x ^= inside(u, group * 32) ? phase : 0;
+        for (int group = 0; group < kGroups; ++group)
+          flags[u][c] = or_differences(flags[u][c], x[u][c][group].x, inside(u, group * 32) ? phase : 0);
         stale |= flags[u][c];
         if constexpr (Normed) {
-          const auto untag = [&](u32& sum, int tile) { stale |= sum ^= inside(u, (t * 4 + tile) * kTile) ? phase : 0; };
-          untag(sums[u][c].x, 0), untag(sums[u][c].y, 1), untag(sums[u][c].z, 2), untag(sums[u][c].w, 3);
+          const auto check = [&](u32 sum, int tile) {
+            stale = or_differences(stale, sum, inside(u, (t * 4 + tile) * kTile) ? phase : 0);
+          };
+          check(sums[u][c].x, 0), check(sums[u][c].y, 1), check(sums[u][c].z, 2), check(sums[u][c].w, 3);
         }
       });
       if (!kTagged || !__any_sync(kAllLanes, stale & kPhaseBit)) break;
@@ -112,7 +122,8 @@ struct Operands {
       if (wide[u][c]) widen(x[u][c], wide[u][c]);
       if constexpr (Normed) {
         const uint4 s = sums[u][c];
-        squares[c] += (__uint_as_float(s.x) + __uint_as_float(s.y)) + (__uint_as_float(s.z) + __uint_as_float(s.w));
+        squares[c] +=
+            (__uint_as_float(s.x) + __uint_as_float(s.y)) + (__uint_as_float(s.z) + __uint_as_float(s.w));
       }
     });
   }
@@ -133,7 +144,7 @@ struct Operands {
 #pragma unroll
     for (uint4& w : words) {
       const half2 s = w.x & kWideBit ? kOne : narrow;
-      w = {half2_mul(w.x & ~kWideBit, s), half2_mul(w.y, s), half2_mul(w.z, s), half2_mul(w.w, s)};
+      w = {half2_mul(w.x, s), half2_mul(w.y, s), half2_mul(w.z, s), half2_mul(w.w, s)};
     }
   }
 };

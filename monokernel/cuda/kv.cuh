@@ -8,12 +8,12 @@
 
 constexpr int kHeadMmas = kHeadDim / 16;
 constexpr int kKvTileWords = 2 * kHeadMmas * 32;  // of 16 bytes
-constexpr int kLanePairs = kHeadPairs / 32;       // a warp holds a head vector with pair lane + 32 i in each lane
+constexpr int kLanePairs = kHeadPairs / 32;  // a warp holds a head vector with pair lane + 32 i in each lane
 
 INLINE uint4* kv_tile(const Launch& launch, int layer, int slot, int kv_head, u32 position) {
   const u32 page = __ldg(launch.page_table + slot * launch.pages_per_slot + position / kPageSize);
-  const u64 head = (u64(layer) * launch.pages + page) * kKvHeads + kv_head;
-  return launch.kv + (head * (kPageSize / kTile) + position % kPageSize / kTile) * kKvTileWords;
+  const u32 head = (layer * launch.pages + page) * kKvHeads + kv_head;
+  return launch.kv + u64(head * (kPageSize / kTile) + position % kPageSize / kTile) * kKvTileWords;
 }
 
 // `Count` head vectors of one row, fresh from the QKV projection.
@@ -25,7 +25,7 @@ struct HeadVectors {
   INLINE void receive(const Launch& launch, int layer, int row, int first, int stride) {
     const u64* words = &launch.workspace->qkv[row][first * kHeadDim + 2 * lane_id()];
     const u32 tag = layer_tag(layer);
-    for (Patience patience{launch, kWaitQkv};; patience.spend()) {
+    for (Patience<kWaitQkv> patience{launch};; patience.spend()) {
       u32 stale = 0;
 #pragma unroll
       for (int v = 0; v < Count; ++v) {
@@ -41,7 +41,8 @@ struct HeadVectors {
   }
 };
 
-// What turns a raw query (0) or key (1) at one position into its final form. Build it before waiting for the vector.
+// What turns a raw query (0) or key (1) at one position into its final form. Build it before waiting for the
+// vector.
 struct Rotation {
   float2 turn[kLanePairs], weight[kLanePairs];
 
@@ -50,7 +51,8 @@ struct Rotation {
     for (int i = 0; i < kLanePairs; ++i) {
       const int pair = lane_id() + 32 * i;
       turn[i] = load_now(launch.rope + u64(position) * kHeadPairs + pair);
-      weight[i] = kQkNorm ? load_now(launch.head_norms + (2 * layer + which) * kHeadPairs + pair) : float2{1.0f, 1.0f};
+      weight[i] = kQkNorm ? load_now(launch.head_norms + (2 * layer + which) * kHeadPairs + pair)
+                          : float2{1.0f, 1.0f};
     }
   }
 
@@ -64,13 +66,15 @@ struct Rotation {
 #pragma unroll
     for (int i = 0; i < kLanePairs; ++i) {
       const float a = x[i].x * weight[i].x, b = x[i].y * weight[i].y;
-      rotated[i] = to_half2(fmaf(a, turn[i].x, -b * turn[i].y) * factor, fmaf(a, turn[i].y, b * turn[i].x) * factor);
+      rotated[i] =
+          to_half2(fmaf(a, turn[i].x, -b * turn[i].y) * factor, fmaf(a, turn[i].y, b * turn[i].x) * factor);
     }
   }
 };
 
-// Writes one row's key and value for one head. The lane t of an mma takes pairs 16c + 4t to 16c + 4t + 3 of a key,
-// for its mmas 2c and 2c + 1, and the lane g takes dimensions g * kHeadDim / 8 onward of a value, two for each mma.
+// Writes one row's key and value for one head. The lane t of an mma takes pairs 16c + 4t to 16c + 4t + 3 of a
+// key, for its mmas 2c and 2c + 1, and the lane g takes dimensions g * kHeadDim / 8 onward of a value, two
+// for each mma.
 INLINE void append_kv(const Launch& launch, int layer, int row, int kv_head) {
   const Step& step = shared().step;
   const u32 position = step.position[row], p = position % kTile;

@@ -9,28 +9,26 @@ extern "C" __global__ void __launch_bounds__(kThreads + 32 * kFeederWarps, 1)
 
   Tape tape;
   do {
-    // clang-format off
     stamp_clock(launch, 0);
-    embed(launch);                                            hand_over(launch);
+    embed(launch);
 #pragma unroll 1
     for (int layer = 0; layer < kLayers; ++layer) {
-      project(launch, tape, Qkv{launch, layer});              hand_over(launch);
-      attend(launch, layer);                                  hand_over(launch);
-      merge_splits(launch, layer);                            hand_over(launch);
-      project(launch, tape, AttentionOutput{launch, layer});  hand_over(launch);
-      project(launch, tape, GateUp{launch, layer});           hand_over(launch);
-      project(launch, tape, Down{launch, layer});             hand_over(launch);
+      // clang-format off
+      hand_over(launch, layer);  project(launch, tape, Qkv{launch, layer});
+      hand_over(launch, layer);  attend(launch, layer);
+      hand_over(launch, layer);  merge_splits(launch, layer);
+      hand_over(launch, layer);  project(launch, tape, AttentionOutput{launch, layer});
+      hand_over(launch, layer);  project(launch, tape, GateUp{launch, layer});
+      hand_over(launch, layer);  project(launch, tape, Down{launch, layer});
+      // clang-format on
     }
-    // clang-format on
-
-    // Either way the step ends in a grid barrier, which orders its KV writes before the next step's reads.
+    sync_grid(launch);  // hands over the head's input, and orders this step's KV writes before the next
+                        // step's reads
     if (launch.head) {
       read_stop_request(launch);
       project(launch, tape, Head{launch});
       tape.end_step();
       sample(launch);
-    } else {
-      sync_grid(launch);
     }
     stamp_clock(launch, 1);
   } while (end_step(launch));

@@ -1,5 +1,6 @@
-// The one product loop. A block owns output tiles; its warps take the units of each tile in turn, and add up their
-// sums through shared memory in warp order. kernel/tape.py lays the weights out in the order of these loops.
+// The one product loop. A block owns output tiles; its warps take the units of each tile in turn, and add up
+// their sums through shared memory in warp order. kernel/tape.py lays the weights out in the order of these
+// loops.
 #pragma once
 #include "feed.cuh"
 #include "handover.cuh"
@@ -13,7 +14,8 @@ struct Output {
   INLINE int index() const { return tile * kTile + place(); }
 };
 
-// Where the mma lane (g, t) leaves its four sums. Neither those stores nor the reads by row meet a bank conflict.
+// Where the mma lane (g, t) leaves its four sums. Neither those stores nor the reads by row meet a bank
+// conflict.
 INLINE int sum_slot(int g, int t) { return t * 8 + (g ^ 2 * t); }
 
 // Multiplies one unit by the operands `x`, into this warp's sums for `tile`.
@@ -35,11 +37,12 @@ INLINE void multiply(const u8* unit, u32 entry, const uint4 (&x)[kColumnGroups][
   }
 
   const int t = lane_id() % 4;
-  const float low = undo_gain(entry) * (U::kUndo / kPrescale / U::kLowStep), high = low * (1.0f * U::kLowStep / U::kHighStep);
+  const float low = undo_gain(entry) * (U::kUndo / kPrescale / U::kLowStep),
+              high = low * (1.0f * U::kLowStep / U::kHighStep);
 #pragma unroll
   for (int c = 0; c < kColumnGroups; ++c) {
-    float4 sum = {(even[c][0] + odd[c][0]) * low, (even[c][1] + odd[c][1]) * low, (even[c][2] + odd[c][2]) * high,
-                  (even[c][3] + odd[c][3]) * high};
+    float4 sum = {(even[c][0] + odd[c][0]) * low, (even[c][1] + odd[c][1]) * low,
+                  (even[c][2] + odd[c][2]) * high, (even[c][3] + odd[c][3]) * high};
     if (wide[c]) {
       if (Operands<1>::is_wide(wide[c], 2 * t)) sum.x *= kWideFactor, sum.z *= kWideFactor;
       if (Operands<1>::is_wide(wide[c], 2 * t + 1)) sum.y *= kWideFactor, sum.w *= kWideFactor;
@@ -62,7 +65,9 @@ INLINE float tree_sum(Read read, int first = 0) {
 template <int Warps>
 INLINE float gather_sum(int tile, int row) {
   const int slot = sum_slot(lane_id() % 8, row / 2 % 4), part = lane_id() / 8 % 2 * 2 + row % 2;
-  return tree_sum<Warps>([&](int w) { return reinterpret_cast<const float*>(&shared().warp[w].sums[tile][row / 8][slot])[part]; });
+  return tree_sum<Warps>([&](int w) {
+    return reinterpret_cast<const float*>(&shared().warp[w].sums[tile][row / 8][slot])[part];
+  });
 }
 
 // Runs the projection `p`, which provides:
@@ -71,8 +76,8 @@ INLINE float gather_sum(int tile, int row) {
 //   kTiles, kMatrices   its output tiles, and how many matrices meet in each (two for gate and up)
 //   inbox()             its input; RMSNorm's 1/rms commutes with the product, and is applied to the sums
 //   matrix(tile, m)     the table index of a tile's m-th matrix
-//   fetch(output)       what `finish` needs from global memory, asked for before the product to hide its latency
-//   finish(output, sums, fetched)
+//   fetch(output)       what `finish` needs from global memory, asked for before the product to hide its
+//   latency finish(output, sums, fetched)
 template <class Projection>
 INLINE void project(const Launch& launch, Tape& tape, const Projection& p) {
   using In = decltype(p.inbox());
@@ -111,8 +116,8 @@ INLINE void project(const Launch& launch, Tape& tape, const Projection& p) {
           with_type<Projection::kTypes>(type_of(entry), [&](auto g) {
             constexpr u32 kBytes = Unit<decltype(g)>::kBytes;
             if (In::kUnits % kWarps == 0 || warp < width)
-              multiply<decltype(g)>(tape.wait(launch, warp * kBytes, kBytes), entry, operands.x[held], operands.wide[held],
-                                    tile, base + held > 0);
+              multiply<decltype(g)>(tape.wait(launch, warp * kBytes, kBytes), entry, operands.x[held],
+                                    operands.wide[held], tile, base + held > 0);
             tape.advance(width * kBytes);
           });
         }
@@ -140,7 +145,8 @@ INLINE void project(const Launch& launch, Tape& tape, const Projection& p) {
         factor = fast_rsqrt(fmaf(total, 1.0f / kHidden, kRmsEps));
       }
 #pragma unroll
-      for (int m = 0; m < kMatrices; ++m) sums[m] = gather_sum<kBusyWarps>(item % kPass * kMatrices + m, out.row) * factor;
+      for (int m = 0; m < kMatrices; ++m)
+        sums[m] = gather_sum<kBusyWarps>(item % kPass * kMatrices + m, out.row) * factor;
       p.finish(out, sums, fetched);
     }
     sync_block();  // and read, before the next are written

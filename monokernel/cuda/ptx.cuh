@@ -14,7 +14,8 @@ constexpr u32 kAllLanes = 0xffffffffu;
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 constexpr int smaller(int a, int b) { return a < b ? a : b; }
 
-// Opaque to the optimiser, which would otherwise hoist every stage's addresses out of the layer loop and spill them.
+// Opaque to the optimiser, which would otherwise hoist every stage's addresses out of the layer loop and
+// spill them.
 INLINE u32 thread_id() {
   u32 id;
   asm volatile("mov.u32 %0, %%tid.x;" : "=r"(id));
@@ -85,6 +86,12 @@ INLINE u32 and_or(u32 a, u32 mask, u32 b) {
   return a;
 }
 
+// a | (b ^ c) in one instruction.
+INLINE u32 or_differences(u32 a, u32 b, u32 c) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xf6;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
 // Within about 2 ulp. The exact forms each compile to a call.
 INLINE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
@@ -107,12 +114,14 @@ INLINE float fast_rsqrt(float x) {
 
 // C[16x8] += A[16x16] B[16x8]. With g = lane / 4 and t = lane % 4, a lane holds
 //
-//   a.x = A[g][2t, 2t+1]      a.z = A[g][2t+8, 2t+9]      b0 = B[2t, 2t+1][g]      c[0], c[1] = C[g][2t, 2t+1]
-//   a.y = A[g+8][2t, 2t+1]    a.w = A[g+8][2t+8, 2t+9]    b1 = B[2t+8, 2t+9][g]    c[2], c[3] = C[g+8][2t, 2t+1]
+//   a.x = A[g][2t, 2t+1]      a.z = A[g][2t+8, 2t+9]      b0 = B[2t, 2t+1][g]      c[0], c[1] = C[g][2t,
+//   2t+1] a.y = A[g+8][2t, 2t+1]    a.w = A[g+8][2t+8, 2t+9]    b1 = B[2t+8, 2t+9][g]    c[2], c[3] =
+//   C[g+8][2t, 2t+1]
 INLINE void mma(float (&c)[4], uint4 a, half2 b0, half2 b1) {
 #if __CUDA_ARCH__ >= 800 && !defined(TURING_MMA)
   asm volatile(
-      "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
+      "{%0,%1,%2,%3};"
       : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
 #else
@@ -232,7 +241,16 @@ INLINE u32 load_from_host(const u32* p) {
 INLINE void store_to_host(u64* p, u64 v) {
   asm volatile("st.relaxed.sys.global.b64 [%0], %1;" ::"l"(p), "l"(v) : "memory");
 }
-INLINE void fence_system() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
+
+// Leaves {reason, block} for the host and ends the whole grid.
+template <u32 Reason>
+INLINE void report_and_trap(u64* p) {
+  asm volatile(
+      "{.reg .b32 block; .reg .b64 word; mov.u32 block, %%ctaid.x; mov.b64 word, {%1, block};\n\t"
+      "st.relaxed.sys.global.b64 [%0], word; fence.acq_rel.sys; trap;}" ::"l"(p),
+      "n"(Reason));
+  __builtin_unreachable();
+}
 
 // ---- Within a block ----
 
@@ -250,7 +268,6 @@ INLINE void store_release_shared(u32* p, u32 v) {
 }
 
 INLINE void sleep_ns(u32 ns) { asm volatile("nanosleep.u32 %0;" ::"r"(ns)); }
-INLINE void trap() { asm volatile("trap;"); }
 INLINE u32 cycle_count() {
   u32 v;
   asm volatile("mov.u32 %0, %%clock;" : "=r"(v)::"memory");
@@ -265,10 +282,12 @@ INLINE u64 global_ns() {
 // ---- Bulk copies (sm_90 and later; nothing calls these on earlier cards) ----
 
 INLINE void mbarrier_init(u64* barrier, u32 arrivals) {
-  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(arrivals) : "memory");
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(arrivals)
+               : "memory");
 }
 INLINE void mbarrier_expect(u64* barrier, u32 bytes) {
-  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(barrier)), "r"(bytes)
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(barrier)),
+               "r"(bytes)
                : "memory");
 }
 INLINE bool mbarrier_try_wait(u64* barrier, u32 parity) {
@@ -287,8 +306,8 @@ INLINE u64 evict_first_policy() {
 }
 INLINE void bulk_copy(void* to, const void* from, u32 bytes, u64* barrier, u64 policy) {
   asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
-          "r"(shared_address(to)),
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, "
+      "[%3], %4;" ::"r"(shared_address(to)),
       "l"(from), "r"(bytes), "r"(shared_address(barrier)), "l"(policy)
       : "memory");
 }

@@ -12,7 +12,8 @@ struct Packer {
   // The block that holds input `col` of the unit, or null in the padding, which packs as zeros.
   INLINE const u8* block(int high, int col) const {
     if (row + 8 * high >= job.rows || first_col + col >= job.cols) return nullptr;
-    return job.source + (u64(row + 8 * high) * (job.cols / G::kWeights) + (first_col + col) / G::kWeights) * G::kBytes;
+    return job.source +
+           (u64(row + 8 * high) * (job.cols / G::kWeights) + (first_col + col) / G::kWeights) * G::kBytes;
   }
   INLINE u32& code_word(int word) const {
     return *reinterpret_cast<u32*>(unit + word / 4 * 512 + lane_id() * 16 + word % 4 * 4);
@@ -50,7 +51,8 @@ struct Packer {
           extras |= rotate_left((low & U::kLowExtras) | (high & U::kHighExtras), U::extra_rotation(n));
         }
         if (n % 2) code_word(n / 2) = word, word = 0;
-        if (U::kExtraBits && (n + 1) % U::kPairsPerExtraWord == 0) code_word(U::extra_word(n)) = extras, extras = 0;
+        if (U::kExtraBits && (n + 1) % U::kPairsPerExtraWord == 0)
+          code_word(U::extra_word(n)) = extras, extras = 0;
       }
     }
   }
@@ -61,7 +63,8 @@ struct Packer {
   }
   INLINE half2 two_minima(int col, float low_factor, float high_factor) const {
     const u8 *low = block(0, col), *high = block(1, col);
-    return to_half2(low ? G::minimum(low) * gain * low_factor : 0.0f, high ? G::minimum(high) * gain * high_factor : 0.0f);
+    return to_half2(low ? G::minimum(low) * gain * low_factor : 0.0f,
+                    high ? G::minimum(high) * gain * high_factor : 0.0f);
   }
   // Bytes for both rows at input `col`, then for both rows one group on.
   template <class Read>
@@ -77,10 +80,12 @@ struct Packer {
     const int t = lane_id() % 4;
     for (int word = t; word < U::kScaleWords; word += 4) {
       if constexpr (U::kSupers == 0) {
-        scale_word(word) = word < 8 ? two_scales(word * 32)
-                                    : two_minima((word - 8) * 32, U::kLowStep * 0x1p-24f, U::kHighStep * 0x1p-24f);
+        scale_word(word) = word < 8
+                               ? two_scales(word * 32)
+                               : two_minima((word - 8) * 32, U::kLowStep * 0x1p-24f, U::kHighStep * 0x1p-24f);
       } else if (word < 4 || U::kScales == Scales::Sub16) {
-        scale_word(word) = four_bytes(t * 64 + word / 4 * 16, [](const u8* b, int i) { return G::sub_scale(b, i) + 128; });
+        scale_word(word) =
+            four_bytes(t * 64 + word / 4 * 16, [](const u8* b, int i) { return G::sub_scale(b, i) + 128; });
       } else {
         scale_word(word) = four_bytes(t * 64, [](const u8* b, int i) { return G::sub_minimum(b, i); });
       }

@@ -1,14 +1,17 @@
 // The head, and sampling. Logits stay on the device.
 //
-// A row with no filter is an argmax, taken as the logits are made, and needs one grid barrier. A filtered row needs
-// three: its maxima give a floor that no kept token lies under, all blocks list what clears it, and one block draws.
+// A row with no filter is an argmax, taken as the logits are made, and needs one grid barrier. A filtered row
+// needs three: its maxima give a floor that no kept token lies under, all blocks list what clears it, and one
+// block draws.
 #pragma once
 #include "select.cuh"
 
 constexpr int kVocabTiles = ceil_div(kVocab, kTile);
 constexpr int kCells = kBlocks * kBlockCells, kLaneCells = ceil_div(kCells, 32);
 
-INLINE const RowArgs& args_of(const Launch& launch, int row) { return launch.rows[shared().step.source[row]]; }
+INLINE const RowArgs& args_of(const Launch& launch, int row) {
+  return launch.rows[shared().step.source[row]];
+}
 
 // logits = W rmsnorm(x), and the best bid in each place of this block's tiles.
 struct Head {
@@ -26,8 +29,11 @@ struct Head {
     launch.workspace->logits[out.row][out.index()] = logit;
     const RowArgs& row = args_of(launch, out.row);
     if (row.mode == kSilent || out.index() >= kVocab) return;
-    const float score = row.mode == kUnfiltered ? noisy_score(row, shared().step.position[out.row], out.index(), logit) : logit;
-    atomicMax(&shared().best[out.row][out.place()], fabsf(logit) <= 3.4028235e38f ? to_bid(score, out.index()) : kNonFiniteBid);
+    const float score = row.mode == kUnfiltered
+                            ? noisy_score(row, shared().step.position[out.row], out.index(), logit)
+                            : logit;
+    atomicMax(&shared().best[out.row][out.place()],
+              fabsf(logit) <= 3.4028235e38f ? to_bid(score, out.index()) : kNonFiniteBid);
   }
 };
 
@@ -67,7 +73,8 @@ INLINE void list_candidates(const Launch& launch, int r, const u64 (&cells)[kLan
     float4 held[kHeld];
 #pragma unroll
     for (int i = 0; i < kHeld; ++i)
-      if (first + 32 * i < quads) held[i] = *reinterpret_cast<const float4*>(&work.logits[r][token_at(first + 32 * i)]);
+      if (first + 32 * i < quads)
+        held[i] = *reinterpret_cast<const float4*>(&work.logits[r][token_at(first + 32 * i)]);
     u64 chosen = 0;  // a bit for each logit held
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) {
@@ -106,7 +113,8 @@ INLINE void sample(const Launch& launch) {
     constexpr int kPlaces = kTile / kBlockCells;
     const u64 best = lanes_max<1, kPlaces>(shared().best[r][place]);
     shared().best[r][place] = 0;
-    if (r < step.rows && place % kPlaces == 0) all_cells[r][block_id() * kBlockCells + place / kPlaces] = best;
+    if (r < step.rows && place % kPlaces == 0)
+      all_cells[r][block_id() * kBlockCells + place / kPlaces] = best;
   }
   sync_grid(launch);  // every block's cells are written
   stamp(launch, 0, kStageSample, kReceived);
@@ -131,7 +139,8 @@ INLINE void sample(const Launch& launch) {
     const auto draws = [&](int r) { return args_of(launch, r).mode == kFiltered && step.token[r] >= 0; };
     for (int r = block_id(); r < step.rows; r += kBlocks) {
       if (!draws(r)) continue;
-      const Draw draw{args_of(launch, r), work.candidates[r], work.listed[r], step.top[r], work.other_mass[r]};
+      const Draw draw{args_of(launch, r), work.candidates[r], work.listed[r], step.top[r],
+                      work.other_mass[r]};
       const u64 winner = draw.winner(step.position[r]);
       if (thread_id() == 0) work.drawn[r] = token_of(winner), work.listed[r] = 0, work.other_mass[r] = 0;
     }

@@ -8,7 +8,8 @@ INLINE u32 to_key(float x) {
 }
 INLINE float from_key(u32 key) { return __uint_as_float(key ^ (key >> 31 ? 0x80000000u : 0xffffffffu)); }
 
-// The highest *bid* has the best score and, among equals, the lowest token. A non-finite logit outbids everything.
+// The highest *bid* has the best score and, among equals, the lowest token. A non-finite logit outbids
+// everything.
 constexpr u64 kNonFiniteBid = ~0ull;
 INLINE u64 to_bid(float score, int token) { return u64(to_key(score)) << 32 | ~u32(token); }
 INLINE int token_of(u64 bid) { return bid == kNonFiniteBid ? -1 : ~u32(bid); }

@@ -1,4 +1,5 @@
-// One block draws a token from a row's candidates. Filters find their thresholds by selection; nothing is sorted.
+// One block draws a token from a row's candidates. Filters find their thresholds by selection; nothing is
+// sorted.
 #pragma once
 #include "scores.cuh"
 
@@ -10,7 +11,9 @@ struct Draw {
   u64 other_mass;  // of the tokens that top-p counts but that are no candidates
 
   INLINE u64 mass(u32 key) const { return mass_of(row, from_key(key), top); }
-  INLINE u64 nucleus_mass(u64 kept) const { return max(1ull, __float2ull_ru(__ull2float_rn(kept + other_mass) * row.top_p)); }
+  INLINE u64 nucleus_mass(u64 kept) const {
+    return max(1ull, __float2ull_ru(__ull2float_rn(kept + other_mass) * row.top_p));
+  }
 
   // The highest bid among the candidates that pass every filter.
   INLINE u64 winner(int position) const {
@@ -73,7 +76,8 @@ struct Draw {
     for (int by_mass = row.top_k == 0 || row.top_k >= count; by_mass <= (row.top_p < 1.0f); ++by_mass) {
       u64 kept = 0;
       if (by_mass)
-        for (u32 i = thread_id(); i < count; i += kThreads) kept += candidates[i].x >= threshold ? mass(candidates[i].x) : 0;
+        for (u32 i = thread_id(); i < count; i += kThreads)
+          kept += candidates[i].x >= threshold ? mass(candidates[i].x) : 0;
       threshold = max(threshold, radix_select(by_mass, by_mass ? nucleus_mass(block_sum(kept)) : row.top_k));
     }
     return threshold;
@@ -98,7 +102,8 @@ struct Draw {
         const u64 weight = by_mass ? mass(key) : 1;
 #pragma unroll
         for (int piece = 0; piece < 3; ++piece)
-          if (const u32 bits = weight >> 14 * piece & 0x3fff) atomicAdd(&s.bins[piece][key >> shift & 255], bits);
+          if (const u32 bits = weight >> 14 * piece & 0x3fff)
+            atomicAdd(&s.bins[piece][key >> shift & 255], bits);
       }
       sync_block();
       const u64 own = s.bins[0][bin] + (u64(s.bins[1][bin]) << 14) + (u64(s.bins[2][bin]) << 28);

@@ -1,11 +1,12 @@
 // How attention's work is cut up and dealt out.
 //
 // A context is cut into *splits* by position alone, so a row's sums never depend on its neighbours. The first
-// kShortSplits are short, which spreads a small context over many warps. An *item* is one warp's work: one split of
-// one KV head, for as many rows of one slot as fill the eight columns of an mma with their queries.
+// kShortSplits are short, which spreads a small context over many warps. An *item* is one warp's work: one
+// split of one KV head, for as many rows of one slot as fill the eight columns of an mma with their queries.
 //
-// A run's *fresh* splits hold positions of this step. For each KV head they go to one block, which first writes the
-// new keys and values, so a block barrier is all that orders them. The *old* splits are dealt to all warps.
+// A run's *fresh* splits hold positions of this step. For each KV head they go to one block, which first
+// writes the new keys and values, so a block barrier is all that orders them. The *old* splits are dealt to
+// all warps.
 #pragma once
 #include "block.cuh"
 
@@ -49,16 +50,20 @@ struct Items {
   // The old items start at the first warp that has no fresh one when every run is a single row.
   INLINE Items() {
     constexpr u32 kWorkers = kWarps * kBlocks;
-    old = (uniform_warp_id() * kBlocks + attention_block() + kWorkers - shared().step.runs * kKvHeads % kWorkers) % kWorkers;
+    old = (uniform_warp_id() * kBlocks + attention_block() + kWorkers -
+           shared().step.runs * kKvHeads % kWorkers) %
+          kWorkers;
   }
 
   INLINE bool next(Item& item) {
     const Step& step = shared().step;
     for (; owner < step.runs * kKvHeads; owner += kBlocks) {
       const Run run = step.run[owner / kKvHeads];
-      const u32 splits = split_of(step.position[run.first_row + run.rows - 1]) - run.old_splits + 1;  // one or two
+      const u32 splits =
+          split_of(step.position[run.first_row + run.rows - 1]) - run.old_splits + 1;  // one or two
       if (fresh < row_groups(run.rows) * splits) {
-        item = of(run, fresh >> (splits - 1), owner % kKvHeads, run.old_splits + (fresh & (splits - 1)), true);
+        item =
+            of(run, fresh >> (splits - 1), owner % kKvHeads, run.old_splits + (fresh & (splits - 1)), true);
         fresh += kWarps;
         return true;
       }
@@ -76,6 +81,7 @@ struct Items {
 
  private:
   static INLINE Item of(const Run& run, int group, int kv_head, int split, bool fresh) {
-    return {run.first_row + group * kItemRows, min(kItemRows, run.rows - group * kItemRows), kv_head, split, fresh};
+    return {run.first_row + group * kItemRows, min(kItemRows, run.rows - group * kItemRows), kv_head, split,
+            fresh};
   }
 };

@@ -12,7 +12,8 @@ INLINE void send_tile(uint4* words, const Output& out, float value, u32 phase) {
   float v[8] = {value};
 #pragma unroll
   for (int i = 1; i < 8; ++i) v[i] = __shfl_down_sync(kAllLanes, value, i);
-  if (out.live && lane_id() % 8 == 0) send_word(words + out.row * ceil_div(Cols, kUnitCols) * 32 + out.index() / 8, v, phase);
+  if (out.live && lane_id() % 8 == 0)
+    send_word(words + out.row * ceil_div(Cols, kUnitCols) * 32 + out.index() / 8, v, phase);
 }
 
 // The residual stream on its way into norm number `norm`: two for each layer, then the head's.
@@ -20,22 +21,24 @@ struct NormedInput {
   const Launch& launch;
   int norm;
 
-  INLINE bool for_head() const { return norm == 2 * kLayers; }
-  INLINE Stream& stream() const { return launch.workspace->streams[for_head() ? 2 : norm % 2]; }
-  INLINE Inbox<kHidden, true> inbox() const {
-    return {stream().words, stream().squares, for_head() ? 0 : norm / 2, for_head() ? 1 : kLayers};
+  INLINE Stream& stream() const { return launch.workspace->streams[norm % 2]; }
+  INLINE Inbox<kHidden, true> inbox() const { return {stream().words, stream().squares, phase_of(norm / 2)}; }
+  INLINE float weight(const Output& out) const {
+    return load_now(launch.norms + norm * kHidden + out.index());
   }
-  INLINE float weight(const Output& out) const { return load_now(launch.norms + norm * kHidden + out.index()); }
 
   // Only the thread that owns an element of the residual ever reads or writes it.
-  INLINE float* residual(const Output& out) const { return &launch.workspace->residual[out.row][out.index()]; }
+  INLINE float* residual(const Output& out) const {
+    return &launch.workspace->residual[out.row][out.index()];
+  }
 
   INLINE void send(const Output& out, float x, float weight) const {
-    const u32 phase = phase_of(out.row, inbox().write, inbox().writes);
+    const u32 phase = phase_of(norm / 2);
     const float square = lanes_sum<1, kTile>(x * x);
     send_tile<kHidden>(stream().words, out, x * weight, phase);
     if (!out.live) return;
-    if (out.place() == 0) send_square(stream().squares + out.row * ceil_div(kHidden, kUnitCols) * 16 + out.tile, square, phase);
+    if (out.place() == 0)
+      send_square(stream().squares + out.row * ceil_div(kHidden, kUnitCols) * 16 + out.tile, square, phase);
     *residual(out) = x;
   }
 };
@@ -49,7 +52,8 @@ INLINE void embed(const Launch& launch) {
   for (int item = uniform_warp_id(); item < (step.rows + 1) / 2 * tiles; item += kWarps) {
     const int row = item / tiles * 2 + lane_id() / kTile;
     const Output out{own_tile(item % tiles), row, row < step.rows};
-    const u8* weights = launch.embedding + u64(out.live ? step.token[row] : 0) * (kHidden / G::kWeights * G::kBytes);
+    const u8* weights =
+        launch.embedding + u64(out.live ? step.token[row] : 0) * (kHidden / G::kWeights * G::kBytes);
     const float weight = next.weight(out);
     next.send(out, dequantize<G>(weights, out.index()), weight);
   }
@@ -73,9 +77,11 @@ struct Qkv {
   }
   INLINE void finish(const Output& out, const float (&sums)[1], float bias) const {
     u32 at = out.index();
-    if (kRopeHalves && at < kQueryWidth + kKvWidth) at += at % kHeadPairs * 2 + at % kHeadDim / kHeadPairs - at % kHeadDim;
+    if (kRopeHalves && at < kQueryWidth + kKvWidth)
+      at += at % kHeadPairs * 2 + at % kHeadDim / kHeadPairs - at % kHeadDim;
     if (out.live)
-      store_relaxed(&launch.workspace->qkv[out.row][at], u64(layer_tag(layer)) << 32 | __float_as_uint(sums[0] + bias));
+      store_relaxed(&launch.workspace->qkv[out.row][at],
+                    u64(layer_tag(layer)) << 32 | __float_as_uint(sums[0] + bias));
   }
 };
 
@@ -90,7 +96,7 @@ struct Residual {
 
   INLINE NormedInput next() const { return {launch, 2 * layer + (Role == kOutput ? 1 : 2)}; }
   INLINE Inbox<Cols, false> inbox() const {
-    return {Role == kOutput ? launch.workspace->attended : launch.workspace->gated, nullptr, layer, kLayers};
+    return {Role == kOutput ? launch.workspace->attended : launch.workspace->gated, nullptr, phase_of(layer)};
   }
   INLINE int matrix(int, int) const { return layer * kRoles + Role; }
   INLINE float2 fetch(const Output& out) const {
@@ -116,6 +122,6 @@ struct GateUp {
   INLINE Nothing fetch(const Output&) const { return {}; }
   INLINE void finish(const Output& out, const float (&sums)[2], Nothing) const {
     const float gated = sums[0] * sums[1] * fast_reciprocal(1.0f + fast_exp2(sums[0] * -kLog2E));
-    send_tile<kFfn>(launch.workspace->gated, out, gated, phase_of(out.row, layer, kLayers));
+    send_tile<kFfn>(launch.workspace->gated, out, gated, phase_of(layer));
   }
 };

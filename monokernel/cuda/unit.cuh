@@ -1,7 +1,9 @@
-// The packed form of weights, and its decoder. A *unit* is 16 outputs by 256 inputs: sixteen mmas for one warp.
+// The packed form of weights, and its decoder. A *unit* is 16 outputs by 256 inputs: sixteen mmas for one
+// warp.
 //
-// With g = lane / 4 and t = lane % 4, a lane holds the *low* row g and the *high* row g + 8, and of each *group*
-// of 32 inputs the eight from 8t on. Those are four *pairs*; pair n of the unit's 32 is one register of each row.
+// With g = lane / 4 and t = lane % 4, a lane holds the *low* row g and the *high* row g + 8, and of each
+// *group* of 32 inputs the eight from 8t on. Those are four *pairs*; pair n of the unit's 32 is one register
+// of each row.
 //
 //   codes    4 * bits words a lane, as 16-byte loads:   [word / 4][lane][word % 4]
 //   scales   up to 16 words for each g, likewise:        [word / 4][g][word % 4]
@@ -13,11 +15,12 @@
 //   bit    15 14 13 12 11 | 10  9  8  7 |  6  5  4  3 |  2  1  0
 //          the next pair  |  high row   |   low row   | the next pair, after a rotation by 8
 //
-// 5- and 6-bit codes keep their top four bits so. Their lowest bits follow in words of their own, placed to land
-// just under the nibbles after one rotation. The place value of a code's lowest bit is its *step*.
+// 5- and 6-bit codes keep their top four bits so. Their lowest bits follow in words of their own, placed to
+// land just under the nibbles after one rotation. The place value of a code's lowest bit is its *step*.
 //
-// Scales are stored times a power of two for the matrix, the *gain*, which lifts them to the top of f16's range so
-// that the products do not underflow. `Unit::kUndo` and `undo_gain` take both factors out of the f32 sums.
+// Scales are stored times a power of two for the matrix, the *gain*, which lifts them to the top of f16's
+// range so that the products do not underflow. `Unit::kUndo` and `undo_gain` take both factors out of the f32
+// sums.
 #pragma once
 #include "gguf.cuh"
 
@@ -39,7 +42,10 @@ struct Unit {
   static constexpr float kUndo = kFloat ? 1.0f : 0x1p24f;
 
   static constexpr int kCodeWords = 4 * G::kBits;
-  static constexpr int kScaleWords = kFloat ? 0 : kScales == Scales::BlockMin ? 16 : kScales == Scales::Sub32 ? 4 : 8;
+  static constexpr int kScaleWords = kFloat                        ? 0
+                                     : kScales == Scales::BlockMin ? 16
+                                     : kScales == Scales::Sub32    ? 4
+                                                                   : 8;
   static constexpr int kSupers = kScales == Scales::Sub32Min ? 2 : G::kWeights == 256 ? 1 : 0;
   static constexpr int kScalesAt = kCodeWords * 128, kSupersAt = kScalesAt + kScaleWords * 32;
   static constexpr int kBytes = kSupersAt + kSupers * 32;
@@ -54,25 +60,29 @@ struct Unit {
   static constexpr u32 kLowExtras = (8 - kLowStep) * 0x00010001, kHighExtras = kLowExtras << 4;
 };
 
-// Turns a unit in shared memory into mma operands. Unroll over the groups in order: call `enter`, then `weights`.
+// Turns a unit in shared memory into mma operands. Unroll over the groups in order: call `enter`, then
+// `weights`.
 template <class G>
 struct Decoder {
   using U = Unit<G>;
-  const u8* unit;
+  const u8* lane_codes;
   u32 codes[U::kCodeWords], scales[16];
   half2 supers[2];
   half2 scale, offset;  // of the current group: the low row's, then the high row's
 
-  INLINE explicit Decoder(const u8* unit) : unit(unit) {
+  INLINE explicit Decoder(const u8* unit) : lane_codes(unit + lane_id() * 16) {
     const int g = lane_id() / 4;
     if constexpr (U::kScales == Scales::Sub16) {
-      load(scales, U::kScalesAt + lane_id() / 2 % 2 * 128 + g * 16);  // a lane's inputs lie in one half of a group
+      load(scales, unit + (lane_id() / 2 % 2 * 128 + g * 16),
+           U::kScalesAt);  // a lane's inputs lie in one half of a group
     } else {
 #pragma unroll
-      for (int word = 0; word < U::kScaleWords; word += 4) load(scales + word, U::kScalesAt + word * 32 + g * 16);
+      for (int word = 0; word < U::kScaleWords; word += 4)
+        load(scales + word, unit + g * 16, U::kScalesAt + word * 32);
     }
 #pragma unroll
-    for (int i = 0; i < U::kSupers; ++i) supers[i] = *reinterpret_cast<const half2*>(unit + U::kSupersAt + i * 32 + g * 4);
+    for (int i = 0; i < U::kSupers; ++i)
+      supers[i] = *reinterpret_cast<const half2*>(unit + U::kSupersAt + i * 32 + g * 4);
   }
 
   INLINE void enter(int group) {
@@ -80,7 +90,8 @@ struct Decoder {
       load_codes(group * G::kBits / 2, G::kBits / 2);
     } else {
       if (group % 2 == 0) load_codes(2 * group, 4);
-      if (U::kExtraBits && 4 * group % (4 * U::kPairsPerExtraWord) == 0) load_codes(U::extra_word(4 * group), 4);
+      if (U::kExtraBits && 4 * group % (4 * U::kPairsPerExtraWord) == 0)
+        load_codes(U::extra_word(4 * group), 4);
     }
     if constexpr (U::kSupers) {
       // 0x6400 + x is the f16 1024 + x, and the bytes are stored plus 128.
@@ -110,18 +121,22 @@ struct Decoder {
   }
 
  private:
-  static constexpr u32 half_of(int power_of_two) { return power_of_two == 1 ? 0x3c00 : half_of(power_of_two / 2) + 0x400; }
+  static constexpr u32 half_of(int power_of_two) {
+    return power_of_two == 1 ? 0x3c00 : half_of(power_of_two / 2) + 0x400;
+  }
 
   // Bytes 2 * which and 2 * which + 1 of a word, each under a byte of `above`.
-  static INLINE half2 spread(u32 word, int which, u32 above) { return __byte_perm(word, above, which ? 0x4342 : 0x4140); }
+  static INLINE half2 spread(u32 word, int which, u32 above) {
+    return __byte_perm(word, above, which ? 0x4342 : 0x4140);
+  }
 
-  INLINE void load(u32* words, int at) const {
-    const uint4 v = *reinterpret_cast<const uint4*>(unit + at);
+  static INLINE void load(u32* words, const u8* base, int at) {
+    const uint4 v = *reinterpret_cast<const uint4*>(base + at);
     words[0] = v.x, words[1] = v.y, words[2] = v.z, words[3] = v.w;
   }
   INLINE void load_codes(int first, int count) {
 #pragma unroll
-    for (int word = first; word < first + count; word += 4) load(codes + word, word * 128 + lane_id() * 16);
+    for (int word = first; word < first + count; word += 4) load(codes + word, lane_codes, word * 128);
   }
 
   // The codes of pair n times their steps, as subnormals: the low row's, then the high row's.

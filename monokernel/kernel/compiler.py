@@ -20,7 +20,16 @@ from monokernel.kernel.header import kernel_header, repack_header
 from monokernel.kernel.plan import ARCHITECTURES, Plan
 from monokernel.progress import notice, progress
 
-__all__ = ["ARCHITECTURES", "Binary", "Program", "compile_plan", "compile_plans", "compile_programs", "compile_repack", "nvrtc_version"]
+__all__ = [
+    "ARCHITECTURES",
+    "Binary",
+    "Program",
+    "compile_plan",
+    "compile_plans",
+    "compile_programs",
+    "compile_repack",
+    "nvrtc_version",
+]
 
 _CACHE_VERSION = 1
 # With contraction off, every FMA is one that the source spells out, so the 8- and 16-row builds round alike.
@@ -60,7 +69,9 @@ def compile_plan(plan: Plan, rows: int = 8) -> Binary:
 def compile_plans(plans: Sequence[Plan], row_counts: Sequence[int] = (8, 16)) -> list[Binary]:
     """Each plan's builds, one after the other."""
     builds = [(plan, rows) for plan in plans for rows in row_counts]
-    binaries = compile_programs([Program("monokernel.cu", kernel_header(p, rows), p.arch) for p, rows in builds])
+    binaries = compile_programs(
+        [Program("monokernel.cu", kernel_header(p, rows), p.arch) for p, rows in builds]
+    )
     return [replace(b, shared_bytes=plan.shared_bytes) for b, (plan, _) in zip(binaries, builds, strict=True)]
 
 
@@ -143,7 +154,12 @@ def _run_nvrtc(name: str, files: Mapping[str, str], arch: int) -> tuple[bytes, s
         raise MonokernelError(f"NVRTC {version} cannot compile for sm_{arch}. Upgrade cuda-toolkit[nvrtc].")
     headers = {key.encode(): text.encode() for key, text in files.items() if key != name}
     program = call(
-        nvrtc.nvrtcCreateProgram, files[name].encode(), name.encode(), len(headers), [*headers.values()], [*headers]
+        nvrtc.nvrtcCreateProgram,
+        files[name].encode(),
+        name.encode(),
+        len(headers),
+        [*headers.values()],
+        [*headers],
     )
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])

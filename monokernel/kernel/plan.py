@@ -16,7 +16,15 @@ WARPS = 8
 MAX_VOCAB = 2**18
 
 #: For each architecture: shared memory per block in KiB, and the SMs of its best-known card.
-_CARDS = {75: (64, 40), 80: (163, 108), 86: (99, 82), 89: (99, 128), 90: (227, 132), 100: (227, 148), 120: (99, 170)}
+_CARDS = {
+    75: (64, 40),
+    80: (163, 108),
+    86: (99, 82),
+    89: (99, 128),
+    90: (227, 132),
+    100: (227, 148),
+    120: (99, 170),
+}
 ARCHITECTURES = tuple(_CARDS)
 
 
@@ -117,7 +125,10 @@ def _check_model(weights: Weights) -> None:
         (c.hidden % 32 == 0, f"its hidden size of {c.hidden} is no multiple of 32"),
         (c.ffn % 32 == 0, f"its feed-forward size of {c.ffn} is no multiple of 32"),
         (c.vocab <= MAX_VOCAB, f"its vocabulary of {c.vocab:,} exceeds {MAX_VOCAB:,}"),
-        *((m.type in UNIT_BYTES, f"{m.name} has type {m.type}") for m in [weights.embedding, *matrices_of(weights)]),
+        *(
+            (m.type in UNIT_BYTES, f"{m.name} has type {m.type}")
+            for m in [weights.embedding, *matrices_of(weights)]
+        ),
     ]
     for holds, problem in limits:
         if not holds:

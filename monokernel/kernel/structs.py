@@ -15,7 +15,9 @@ from monokernel.limits import MAX_BURST, MAX_END_TOKENS, MAX_ROWS
 Mode = IntEnum("Mode", "SILENT GREEDY UNFILTERED FILTERED", start=0)
 Wait = IntEnum("Wait", "WAIT_BARRIER WAIT_WEIGHTS WAIT_RING WAIT_ACTIVATIONS WAIT_QKV WAIT_PARTIALS", start=1)
 Stage = IntEnum(
-    "Stage", "STAGE_QKV STAGE_ATTEND STAGE_MERGE STAGE_OUTPUT STAGE_GATE_UP STAGE_DOWN STAGE_HEAD STAGE_SAMPLE", start=0
+    "Stage",
+    "STAGE_QKV STAGE_ATTEND STAGE_MERGE STAGE_OUTPUT STAGE_GATE_UP STAGE_DOWN STAGE_HEAD STAGE_SAMPLE",
+    start=0,
 )
 Moment = IntEnum("Moment", "BEGIN RECEIVED COMPUTED END", start=0)
 
@@ -79,9 +81,9 @@ ROW_ARGS = Struct(
 )
 TAPE_SPAN = Struct("TapeSpan", "u64 start", "u64 layer_bytes", "u64 bytes")
 #: What one launch leaves for the next.
-COUNTERS = Struct("Counters", "u32 epoch", "u32 phases", "u32 barriers")
+COUNTERS = Struct("Counters", "u32 epoch", "u32 barriers")
 #: In mapped host memory. The host writes `stop`, a launch's id; the kernel writes the rest.
-MAILBOX = Struct("Mailbox", "u32 stop", "u64 stuck", f"u64 tokens[{MAX_BURST}][{MAX_ROWS}]", spread=True)
+MAILBOX = Struct("Mailbox", "u64 stuck", "u32 stop", f"u64 tokens[{MAX_BURST}][{MAX_ROWS}]", spread=True)
 LAUNCH = Struct(
     "Launch",
     "const u8* tape",
@@ -112,7 +114,14 @@ LAUNCH = Struct(
     uses=[ROW_ARGS],
 )
 REPACK = Struct(
-    "Repack", "const u8* source", "u8* tape", "const u64* places", "u32* entry", "int rows", "int cols", "u32 type"
+    "Repack",
+    "const u8* source",
+    "u8* tape",
+    "const u64* places",
+    "u32* entry",
+    "int rows",
+    "int cols",
+    "u32 type",
 )
 
 
@@ -130,14 +139,17 @@ def workspace_structs(plan: Plan) -> tuple[Struct, Struct]:
 
     vocab = ceil_div(c.vocab, TILE) * TILE
     stream = Struct(
-        "Stream", f"uint4 words[{padded(c.hidden) // 8}]", f"u32 squares[{padded(c.hidden) // TILE}]", spread=True
+        "Stream",
+        f"uint4 words[{padded(c.hidden) // 8}]",
+        f"u32 squares[{padded(c.hidden) // TILE}]",
+        spread=True,
     )
     return stream, Struct(
         "Workspace",
         "u32 barrier",
         "Counters counters",
         "u32 stop[2]",
-        "Stream streams[3]",
+        "Stream streams[2]",
         f"uint4 attended[{padded(c.n_heads * c.head_dim) // 8}]",
         f"uint4 gated[{padded(c.ffn) // 8}]",
         f"u64 qkv[{MAX_ROWS}][{(c.n_heads + 2 * c.n_kv_heads) * c.head_dim}]",

@@ -50,7 +50,8 @@ def _place_stage(plan: Plan, stage: list[list[int]], lengths: Offsets) -> list[t
     """
     shapes = [[plan.matrices[index] for index in stack] for stack in stage]
     unit_bytes = np.stack(
-        [np.concatenate([np.full(ceil_div(m.rows, TILE), UNIT_BYTES[m.type]) for m in s]) for s in shapes], axis=1
+        [np.concatenate([np.full(ceil_div(m.rows, TILE), UNIT_BYTES[m.type]) for m in s]) for s in shapes],
+        axis=1,
     )
     tiles, meeting = unit_bytes.shape
     units = ceil_div(shapes[0][0].cols, UNIT_COLS)

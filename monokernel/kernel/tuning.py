@@ -40,7 +40,8 @@ class Tuning:
 
     def __post_init__(self) -> None:
         rules = {
-            "chunk_bytes is a power of two from 512 to 16384": self.chunk_bytes in [512 << i for i in range(6)],
+            "chunk_bytes is a power of two from 512 to 16384": self.chunk_bytes
+            in [512 << i for i in range(6)],
             "depth is from 1 to 16": 1 <= self.depth <= 16,
             "without bulk_feed, depth is at most 4 and chunk_bytes at most 8192": self.bulk_feed
             or (self.depth <= 4 and self.chunk_bytes <= 8192),

@@ -10,7 +10,11 @@ from monokernel.kernel.structs import MAILBOX, Wait
 from monokernel.limits import MAX_ROWS
 from monokernel.runtime.cuda.driver import DriverError, Gpu
 
-_STOP, _STUCK, _TOKENS = MAILBOX.offset("stop") // 4, MAILBOX.offset("stuck") // 8, MAILBOX.offset("tokens") // 8
+_STOP, _STUCK, _TOKENS = (
+    MAILBOX.offset("stop") // 4,
+    MAILBOX.offset("stuck") // 8,
+    MAILBOX.offset("tokens") // 8,
+)
 #: Polls between two looks at the stream, since a kernel that faults writes no token.
 _POLLS = 4096
 #: After this many seconds a step is slow enough to sleep through.
@@ -35,7 +39,9 @@ class Mailbox:
                     return word
                 os.sched_yield()  # It releases the GIL.
             if self._is_idle() and words[index] >> 33 != launch_id:
-                raise MonokernelError("The kernel ended without a result. Run `monokernel doctor` to check the GPU.")
+                raise MonokernelError(
+                    "The kernel ended without a result. Run `monokernel doctor` to check the GPU."
+                )
             began = began or time.monotonic()
             if time.monotonic() - began > _SPIN_SECONDS:
                 time.sleep(0.005)

@@ -46,7 +46,9 @@ class CudaDevice:
         self._burst: CudaBurst | None = None
         self._mailbox: Mailbox | None = None
         try:
-            self.plan = make_plan(weights, gpu.arch, blocks=gpu.sms, shared_bytes=gpu.shared_bytes, tuning=tuning)
+            self.plan = make_plan(
+                weights, gpu.arch, blocks=gpu.sms, shared_bytes=gpu.shared_bytes, tuning=tuning
+            )
             self._set_up(weights, capacity, end_tokens)
         except BaseException:
             self.close()
@@ -57,7 +59,8 @@ class CudaDevice:
         tapes = lay_out(plan)
         self.capacity = memory.fit(plan, capacity, staging_bytes(weights, tapes), gpu.free_bytes(), gpu.name)
         self._kernels = [
-            gpu.load(binary.cubin, "monokernel", plan.threads, plan.shared_bytes) for binary in compile_plans([plan])
+            gpu.load(binary.cubin, "monokernel", plan.threads, plan.shared_bytes)
+            for binary in compile_plans([plan])
         ]
         if min(kernel.resident_blocks() for kernel in self._kernels) < plan.blocks:
             raise MonokernelError(f"The {gpu.name} cannot hold a block of the kernel on each of its SMs.")
@@ -91,8 +94,13 @@ class CudaDevice:
         """Clear all that blocks hand to each other, and start the grid barrier's counter at `barriers`."""
         workspace = self._addresses["workspace"]
         self.gpu.zero(workspace, self._workspace.dtype.itemsize)
-        self.gpu.zero(self._addresses["partials"], memory.partials_bytes(self.plan, self.capacity.max_context))
-        for offset in (self._workspace.offset("barrier"), self._workspace.offset("counters") + COUNTERS.offset("barriers")):
+        self.gpu.zero(
+            self._addresses["partials"], memory.partials_bytes(self.plan, self.capacity.max_context)
+        )
+        for offset in (
+            self._workspace.offset("barrier"),
+            self._workspace.offset("counters") + COUNTERS.offset("barriers"),
+        ):
             self.gpu.write(workspace + offset, np.array([barriers], np.uint32))
         if self.plan.tuning.trace:
             self.gpu.zero(self._addresses["trace"], self.plan.blocks * trace_struct(self.plan).dtype.itemsize)

@@ -87,7 +87,9 @@ class Gpu:
             raise NoGpuError(f"There is no GPU {index}: the driver sees {count}. Check CUDA_VISIBLE_DEVICES.")
         self._device = call(cu.cuDeviceGet, index)
         self.name: str = call(cu.cuDeviceGetName, 256, self._device).partition(b"\0")[0].decode().strip()
-        self.arch = 10 * self.attribute("COMPUTE_CAPABILITY_MAJOR") + self.attribute("COMPUTE_CAPABILITY_MINOR")
+        self.arch = 10 * self.attribute("COMPUTE_CAPABILITY_MAJOR") + self.attribute(
+            "COMPUTE_CAPABILITY_MINOR"
+        )
         self.sms = self.attribute("MULTIPROCESSOR_COUNT")
         self.shared_bytes = self.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         version = call(cu.cuDriverGetVersion)
@@ -107,7 +109,9 @@ class Gpu:
 
     def _check_usable(self) -> None:
         if self.arch < OLDEST_ARCH:
-            raise NoGpuError(f"The {self.name} is sm_{self.arch}. The kernel needs sm_{OLDEST_ARCH} (a T4) or later.")
+            raise NoGpuError(
+                f"The {self.name} is sm_{self.arch}. The kernel needs sm_{OLDEST_ARCH} (a T4) or later."
+            )
         if not self.attribute("COOPERATIVE_LAUNCH"):
             raise NoGpuError(f"The {self.name} does not allow cooperative launches, which the kernel needs.")
         # A CUBIN loads on any driver of its compiler's major version, or a later one.
@@ -181,7 +185,9 @@ class Gpu:
         """Whether the stream has finished its work. Raises if that work faulted."""
         (status,) = self._cu.cuStreamQuery(self.stream)
         if status not in (self._cu.CUresult.CUDA_SUCCESS, self._cu.CUresult.CUDA_ERROR_NOT_READY):
-            raise DriverError(f"The kernel failed with {status.name}. Run `monokernel doctor` to check the GPU.")
+            raise DriverError(
+                f"The kernel failed with {status.name}. Run `monokernel doctor` to check the GPU."
+            )
         return not status
 
     def close(self) -> None:

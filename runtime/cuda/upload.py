@@ -62,7 +62,15 @@ def _repack(gpu: Gpu, weights: Weights, plan: Plan, tapes: Tapes, addresses: dic
                 gpu.write(staging, matrix.data)
             gpu.write(places, unit_places)
             entry = addresses["matrices"] + 4 * index
-            fields = (source, addresses["tape"], places, entry, matrix.rows, matrix.cols, TYPE_NUMBERS[matrix.type])
+            fields = (
+                source,
+                addresses["tape"],
+                places,
+                entry,
+                matrix.rows,
+                matrix.cols,
+                TYPE_NUMBERS[matrix.type],
+            )
             job = np.array([fields], REPACK.dtype)
             measure.launch(min(4 * gpu.sms, ceil_div(unit_places.size, 4)), job.ctypes.data)
             repack.launch(ceil_div(unit_places.size, _THREADS // 32), job.ctypes.data)
