@@ -46,8 +46,13 @@ class Plan:
     qkv_bias: bool
     arch: int
     blocks: int
-    shared_bytes: int
+    #: The most shared memory that the card gives a block.
+    shared_limit: int
     tuning: Tuning
+
+    @property
+    def shared_bytes(self) -> int:
+        return min(self.shared_limit, self.tuning.shared_kib * 1024)
 
     @property
     def threads(self) -> int:
@@ -109,7 +114,7 @@ def make_plan(
         qkv_bias=first.q_bias is not None,
         arch=arch,
         blocks=blocks,
-        shared_bytes=min(shared_bytes, tuning.shared_kib * 1024),
+        shared_limit=shared_bytes,
         tuning=tuning,
     )
 
