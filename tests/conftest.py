@@ -1,3 +1,5 @@
+import os
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -24,13 +26,6 @@ def tiny_model(tmp_path_factory):
     return str(tiny_gguf(tmp_path_factory.mktemp("tiny") / "tiny.gguf", tied=False))
 
 
-@pytest.fixture(scope="session")
-def quick_cache(tmp_path_factory):
-    return tmp_path_factory.mktemp("cache")
-
-
-@pytest.fixture(autouse=True)
-def keep_out_of_the_users_cache(request, quick_cache, monkeypatch):
-    """Quick tests share a cache of their own. Slow ones use the user's, where the real model is."""
-    if not request.node.get_closest_marker("slow"):
-        monkeypatch.setenv("MONOKERNEL_CACHE", str(quick_cache))
+def pytest_configure(config):
+    """Keep out of the user's cache, but keep compiled kernels and the converted model between runs."""
+    os.environ.setdefault("MONOKERNEL_CACHE", str(config.rootpath / ".pytest_cache" / "monokernel"))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import os
 import sys
 from typing import TYPE_CHECKING, Any
 
@@ -91,6 +92,9 @@ def command(
     The prompt is PROMPT, or -f FILE, or stdin. It is taken literally: backslashes and the spellings of
     control tokens stay text.
     """
+    # The cpu device's products are small. On a busy machine, threads make its first token several times
+    # slower. NumPy reads this when it is imported.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     from monokernel.runtime.engine import Engine
     from monokernel.runtime.params import SamplingParams
 

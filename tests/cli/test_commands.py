@@ -7,7 +7,7 @@ import pytest
 
 from monokernel.loader.convert import OUTPUT_TYPES
 from monokernel.loader.model import load_model
-from tests.cli.test_generate import ROOT
+from tests.cli.processes import ROOT
 from tests.loader.checkpoints import tiny_checkpoint
 from tests.loader.oracles import llama, shared
 from tests.models import tiny_gguf

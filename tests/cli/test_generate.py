@@ -1,16 +1,12 @@
 import json
-import os
 import signal
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
 from monokernel import Engine, SamplingParams
+from tests.cli.processes import start
 from tests.models import tiny_gguf
 
-ROOT = Path(__file__).resolve().parents[2]
 TYPED = "Café ☕\nC:\\new\\table"
 
 
@@ -117,18 +113,6 @@ def test_an_unknown_pre_tokenizer_can_be_overridden(cli, refusal, generate, tmp_
 )
 def test_a_mistake_gets_a_message_that_names_it(refusal, generate, arguments, message):
     assert message in refusal(*generate, *arguments, stdin="hi")
-
-
-def start(*arguments, **environment):
-    return subprocess.Popen(
-        [sys.executable, "-m", "monokernel", *map(str, arguments)],
-        cwd=ROOT,
-        env=os.environ | environment,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        # A shell that runs the tests in the background has SIGINT ignored.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    )
 
 
 def test_a_closed_stdout_is_a_quiet_exit(generate):

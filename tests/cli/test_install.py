@@ -8,7 +8,7 @@ import zipfile
 
 import pytest
 
-from tests.cli.test_generate import ROOT
+from tests.cli.processes import ROOT
 
 pytestmark = pytest.mark.slow
 

@@ -128,7 +128,7 @@ def test_an_abandoned_generation_gives_up_its_slot(tiny_model):
         next(abandoned)
         del abandoned
         engine.generate([2], GREEDY).result()
-    assert (job.finish_reason, len(job.chunks)) == ("cancelled", 1)
+    assert (job.finish_reason, job.sampled) == ("cancelled", 1)
 
 
 def test_a_generation_keeps_its_engine_open(tiny_model):

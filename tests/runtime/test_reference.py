@@ -110,7 +110,9 @@ def test_a_step_that_samples_nothing_runs_once(weights):
 def test_logits_match_transformers_reading_the_same_file(tmp_path, name):
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
     pytest.importorskip("accelerate")
-    model = load_model(DEFAULT_MODEL if name == "smollm2" else tiny_gguf(tmp_path / "m.gguf", name))
+    head_dim = 128 if name == "qwen3" else 64  # transformers does not read the head size from a GGUF.
+    tiny = name != "smollm2"
+    model = load_model(tiny_gguf(tmp_path / "m.gguf", name, head_dim=head_dim) if tiny else DEFAULT_MODEL)
     ids = model.tokenizer.encode("The quick brown fox jumps over the lazy dog; then it naps. " * 9)[:90]
     theirs = transformers.AutoModelForCausalLM.from_pretrained(
         model.path.parent, gguf_file=model.path.name, dtype=torch.float32
