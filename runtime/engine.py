@@ -171,10 +171,26 @@ class Engine:
 
     def _encode(self, prompt: Any, tools: Sequence[Mapping[str, Any]] | None, think: bool | None) -> Any:
         if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
+            # Only the last message is sure to reach the prompt: templates drop parts of earlier ones.
+            self._refuse_huge_text(prompt[-1].get("content") if isinstance(prompt[-1], Mapping) else None)
             return self._model.template.encode(prompt, tools=tools, think=think)
         if tools or think is not None:
             raise MonokernelError("tools and think act through the chat template, so they need messages.")
+        self._refuse_huge_text(prompt)
         return self.tokenizer.encode_prompt(prompt) if isinstance(prompt, str) else prompt
+
+    def _refuse_huge_text(self, text: object) -> None:
+        """Spare the caller the wait for megabytes to be tokenized when no tokenization of them could fit."""
+        if isinstance(text, str) and len(text) > 1 << 20:
+            fewest = len(text) // max(map(len, self.tokenizer.vocabulary.tokens))
+            if fewest > self.max_context:
+                raise self._too_long(f"{len(text):,} characters, and so at least {fewest:,} tokens")
+
+    def _too_long(self, size: str) -> MonokernelError:
+        return MonokernelError(
+            f"The prompt has {size}, but the context holds {self.max_context:,}. Shorten it, or raise "
+            "max_context (-c)."
+        )
 
     def _checked_ids(self, ids: object) -> list[int]:
         if self._runner.closed:
@@ -190,10 +206,7 @@ class Engine:
         if not tokens:
             raise MonokernelError("The prompt is empty, and the model needs at least one token to go on.")
         if len(tokens) > self.max_context:
-            raise MonokernelError(
-                f"The prompt has {len(tokens):,} tokens, but the context holds {self.max_context:,}. "
-                "Shorten it, or raise max_context (-c)."
-            )
+            raise self._too_long(f"{len(tokens):,} tokens")
         if set(map(type, tokens)) == {int} and min(tokens) >= 0 and max(tokens) < vocab:
             return tokens
         return [checks.integer(f"The token id at index {i}", t, 0, vocab - 1) for i, t in enumerate(tokens)]

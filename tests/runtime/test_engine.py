@@ -167,6 +167,13 @@ def test_a_bad_prompt_is_refused_and_the_engine_goes_on(engine, prompt, message)
     assert len(engine.generate([1], GREEDY).result().token_ids) == 8
 
 
+def test_a_huge_text_is_refused_without_being_tokenized(engine, monkeypatch):
+    monkeypatch.setattr(engine.tokenizer, "encode_parts", None)
+    for prompt in ("x" * 20_000_000, [{"role": "user", "content": "x" * 20_000_000}]):
+        with pytest.raises(MonokernelError, match=r"20,000,000 characters.*holds 96"):
+            engine.generate(prompt)
+
+
 def test_tools_are_never_dropped_silently(engine):
     with pytest.raises(MonokernelError, match="need messages"):
         engine.generate("hi", tools=[{"type": "function", "function": {"name": "now"}}])
