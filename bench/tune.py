@@ -25,8 +25,8 @@ from monokernel.runtime.device import Row
 CHOICES: dict[str, tuple[int, ...]] = {
     "tagged": (False, True),
     "bulk_feed": (False, True),
-    "depth": (2, 3, 4, 6, 8),
-    "chunk_bytes": (2048, 4096, 8192, 16384),
+    "depth": (2, 3, 4),
+    "chunk_bytes": (4096, 6144, 8192, 12288),
     "scout_rows": (1, 2, 17),
     "short_split": (16, 32, 64),
     "long_split": (32, 64, 128),

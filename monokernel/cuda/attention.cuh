@@ -227,8 +227,8 @@ INLINE void merge_splits(const Launch& launch, int layer) {
 #pragma unroll
     for (float& x : out) x = lanes_sum<4>(x) * s;
     if (g == 0)
-      send_word(launch.workspace->attended + row * ceil_div(kQueryWidth, kUnitCols) * 32 + dim / 8, out,
-                phase_of(layer));
+      store_relaxed(launch.workspace->attended + (row * ceil_div(kQueryWidth, kUnitCols) * 32 + dim / 8),
+                    to_word(out, phase_of(layer)));
   }
   stamp(launch, layer, kStageMerge, kEnd);
 }

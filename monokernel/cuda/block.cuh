@@ -8,6 +8,7 @@ constexpr int kColumnGroups = kRows / 8;
 constexpr int kQueryGroup = kHeads / kKvHeads;
 constexpr int kHeadPairs = kHeadDim / 2;
 constexpr int kQueryWidth = kHeads * kHeadDim, kKvWidth = kKvHeads * kHeadDim;
+constexpr int kQkvWidth = kQueryWidth + 2 * kKvWidth;
 
 enum MatrixRole { kQuery, kKey, kValue, kOutput, kGate, kUp, kDown, kRoles };
 
@@ -33,7 +34,7 @@ struct Step {
 // Positions on the tape are byte counts since the launch began. They wrap, so compare them by signed
 // difference.
 struct Feed {
-  u64 arrived[kDepth];   // an mbarrier for each bulk copy in flight
+  u64 arrived[kDepth];   // an mbarrier for each feeder warp
   u32 landed;            // the tape is in the ring up to here
   u32 consumed[kWarps];  // each warp needs nothing before here
   u32 finished;
@@ -65,7 +66,8 @@ struct Working {
   Step step;
 };
 
-constexpr int kRingBytes = (kSharedBytes - sizeof(Working) - kLargestUnit) / kChunkBytes * kChunkBytes;
+constexpr int kRingChunks = (kSharedBytes - sizeof(Working) - kLargestUnit) / kChunkBytes;
+constexpr int kRingBytes = kRingChunks * kChunkBytes;
 static_assert(kRingBytes >= kLargestUnit + 2 * kChunkBytes, "the weight ring is too small");
 
 struct Shared : Working {
@@ -80,5 +82,5 @@ INLINE Shared& shared() { return *reinterpret_cast<Shared*>(shared_bytes); }
 INLINE void sync_block() { sync_threads<kThreads>(); }
 
 // Output tiles are dealt to the blocks in turn. This block's i-th is tile i * kBlocks + block_id().
-INLINE int own_tile(int i) { return i * kBlocks + block_id(); }
-INLINE int own_tile_count(int tiles) { return (tiles + kBlocks - 1 - block_id()) / kBlocks; }
+INLINE u32 own_tile(u32 i) { return i * kBlocks + block_id(); }
+INLINE u32 own_tile_count(u32 tiles) { return (tiles + kBlocks - 1 - block_id()) / kBlocks; }

@@ -30,15 +30,14 @@ INLINE float make_room(float x, bool odd) {
   return odd ? __uint_as_float(__float_as_uint(x) & ~0x3fff) : big - (big - x);
 }
 
-INLINE void send_word(uint4* word, const float (&v)[8], u32 phase) {
+INLINE uint4 to_word(const float (&v)[8], u32 phase) {
   const float peak = fmaxf(fmaxf(fmaxf(fabsf(v[0]), fabsf(v[1])), fmaxf(fabsf(v[2]), fabsf(v[3]))),
                            fmaxf(fmaxf(fabsf(v[4]), fabsf(v[5])), fmaxf(fabsf(v[6]), fabsf(v[7]))));
   const bool wide = peak > 65000.0f / kPrescale;
   const float s = wide ? kPrescale / kWideFactor : kPrescale;
   const half2 first = to_half2(make_room(v[0], phase) * s, make_room(v[1], wide) * s);
-  store_relaxed(word,
-                {and_or(first, ~(kPhaseBit | kWideBit), phase | (wide ? kWideBit : 0)),
-                 to_half2(v[2] * s, v[3] * s), to_half2(v[4] * s, v[5] * s), to_half2(v[6] * s, v[7] * s)});
+  return {and_or(first, ~(kPhaseBit | kWideBit), phase | (wide ? kWideBit : 0)), to_half2(v[2] * s, v[3] * s),
+          to_half2(v[4] * s, v[5] * s), to_half2(v[6] * s, v[7] * s)};
 }
 
 // A row's sum of squares travels beside its words, as one f32 for each tile with the phase in its lowest bit.
@@ -60,7 +59,8 @@ struct Inbox {
 template <int Units>
 struct Operands {
   uint4 x[Units][kColumnGroups][kGroups];
-  u32 wide[Units][kColumnGroups];  // a ballot of the lanes whose row is divided by kWideFactor in this unit
+  // Two bits for each unit and column group: whether the columns 2t and 2t + 1 are divided by kWideFactor.
+  u32 wide;
 
   // Waits for the units from `first` on, and adds this lane's part of their squares to `squares`.
   template <int Cols, bool Normed>
@@ -75,7 +75,7 @@ struct Operands {
       while ((load_relaxed(word).x ^ inbox.phase) & kPhaseBit) patience.spend();
     }
 
-    u32 flags[Units][kColumnGroups] = {};
+    u32 flags;
     uint4 sums[Units][kColumnGroups] = {};
     each([&](int u, int c) {
 #pragma unroll
@@ -98,14 +98,12 @@ struct Operands {
           if (inside(u, group * 32)) x[u][c][group] = load_relaxed(inbox.words + at + t + group * 4);
         if constexpr (Normed) sums[u][c] = load_relaxed_four(inbox.squares + at / 2 + t * 4);
       });
-      u32 stale = 0;
+      u32 stale = flags = 0;
       each([&](int u, int c) {
         const u32 phase = live(u, c) ? inbox.phase : 0;
-        flags[u][c] = 0;
 #pragma unroll
         for (int group = 0; group < kGroups; ++group)
-          flags[u][c] = or_differences(flags[u][c], x[u][c][group].x, inside(u, group * 32) ? phase : 0);
-        stale |= flags[u][c];
+          flags = or_differences(flags, x[u][c][group].x, inside(u, group * 32) ? phase : 0);
         if constexpr (Normed) {
           const auto check = [&](u32 sum, int tile) {
             stale = or_differences(stale, sum, inside(u, (t * 4 + tile) * kTile) ? phase : 0);
@@ -113,13 +111,14 @@ struct Operands {
           check(sums[u][c].x, 0), check(sums[u][c].y, 1), check(sums[u][c].z, 2), check(sums[u][c].w, 3);
         }
       });
-      if (!kTagged || !__any_sync(kAllLanes, stale & kPhaseBit)) break;
+      if (!kTagged || !__any_sync(kAllLanes, (flags | stale) & kPhaseBit)) break;
       if constexpr (kPollPause) sleep_ns(kPollPause);
     }
 
+    wide = 0;
+    if (__builtin_expect(__any_sync(kAllLanes, flags & kWideBit), 0))
+      each([&](int u, int c) { wide |= widen(x[u][c]) << 2 * (u * kColumnGroups + c); });
     each([&](int u, int c) {
-      wide[u][c] = __ballot_sync(kAllLanes, flags[u][c] & kWideBit);
-      if (wide[u][c]) widen(x[u][c], wide[u][c]);
       if constexpr (Normed) {
         const uint4 s = sums[u][c];
         squares[c] +=
@@ -128,8 +127,6 @@ struct Operands {
     });
   }
 
-  static INLINE bool is_wide(u32 ballot, int column) { return ballot >> 4 * column & 15; }
-
  private:
   template <class Use>
   static INLINE void each(Use use) {
@@ -137,14 +134,20 @@ struct Operands {
     for (int i = 0; i < Units * kColumnGroups; ++i) use(i / kColumnGroups, i % kColumnGroups);
   }
 
-  // Brings all of a row's words in this unit to the scale of its wide ones.
-  static INLINE void widen(uint4 (&words)[kGroups], u32 ballot) {
+  // Brings all of a row's words in this unit to the scale of its wide ones. Returns the two bits of `wide`.
+  static INLINE u32 widen(uint4 (&words)[kGroups]) {
+    u32 flags = 0;
+#pragma unroll
+    for (const uint4& w : words) flags |= w.x;
+    const u32 ballot = __ballot_sync(kAllLanes, flags & kWideBit);
+    const auto is_wide = [&](u32 column) { return (ballot >> 4 * column & 15) != 0; };
     constexpr half2 kOne = 0x3c003c00, kOneOver4096 = 0x0c000c00;
-    const half2 narrow = is_wide(ballot, lane_id() / 4) ? kOneOver4096 : kOne;
+    const half2 narrow = is_wide(lane_id() / 4) ? kOneOver4096 : kOne;
 #pragma unroll
     for (uint4& w : words) {
       const half2 s = w.x & kWideBit ? kOne : narrow;
       w = {half2_mul(w.x, s), half2_mul(w.y, s), half2_mul(w.z, s), half2_mul(w.w, s)};
     }
+    return is_wide(lane_id() % 4 * 2) | is_wide(lane_id() % 4 * 2 + 1) << 1;
   }
 };

@@ -23,7 +23,7 @@ struct HeadVectors {
 
   // Waits for the heads `first`, `first + stride` and so on, counting through Q, K and V.
   INLINE void receive(const Launch& launch, int layer, int row, int first, int stride) {
-    const u64* words = &launch.workspace->qkv[row][first * kHeadDim + 2 * lane_id()];
+    const u64* words = launch.workspace->qkv + (row * kQkvWidth + first * kHeadDim + 2 * lane_id());
     const u32 tag = layer_tag(layer);
     for (Patience<kWaitQkv> patience{launch};; patience.spend()) {
       u32 stale = 0;

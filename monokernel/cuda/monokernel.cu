@@ -2,7 +2,7 @@
 #include "attention.cuh"
 #include "step.cuh"
 
-extern "C" __global__ void __launch_bounds__(kThreads + 32 * kFeederWarps, 1)
+extern "C" __global__ void __launch_bounds__(kThreads + 32 * kDepth, 1)
     monokernel(const __grid_constant__ Launch launch) {
   begin_launch(launch);
   if (uniform_warp_id() >= kWarps) return feed_weights(launch);

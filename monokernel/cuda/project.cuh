@@ -6,22 +6,22 @@
 #include "handover.cuh"
 #include "trace.cuh"
 
-// One output of one row, as a projection's `finish` sees it. A warp finishes one tile of two rows at a time.
+// One output of one row. A warp finishes one tile of two rows at a time, an *item*.
 struct Output {
-  int tile, row;
+  u32 tile, row;
   bool live;
-  INLINE int place() const { return lane_id() % kTile; }
-  INLINE int index() const { return tile * kTile + place(); }
+  INLINE u32 place() const { return lane_id() % kTile; }
+  INLINE u32 index() const { return tile * kTile + place(); }
 };
 
 // Where the mma lane (g, t) leaves its four sums. Neither those stores nor the reads by row meet a bank
 // conflict.
-INLINE int sum_slot(int g, int t) { return t * 8 + (g ^ 2 * t); }
+INLINE u32 sum_slot(u32 g, u32 t) { return t * 8 + (g ^ 2 * t); }
 
-// Multiplies one unit by the operands `x`, into this warp's sums for `tile`.
+// Multiplies one unit by the operands `x`, into this lane's `totals`. `wide` is as in Operands.
 template <class G>
-INLINE void multiply(const u8* unit, u32 entry, const uint4 (&x)[kColumnGroups][kGroups],
-                     const u32 (&wide)[kColumnGroups], int tile, bool accumulate) {
+INLINE void multiply(const u8* unit, u32 entry, const uint4 (&x)[kColumnGroups][kGroups], u32 wide,
+                     float4* totals, bool accumulate) {
   using U = Unit<G>;
   float even[kColumnGroups][4] = {}, odd[kColumnGroups][4] = {};  // two chains, to hide the mma's latency
   Decoder<G> decoder(unit);
@@ -36,20 +36,16 @@ INLINE void multiply(const u8* unit, u32 entry, const uint4 (&x)[kColumnGroups][
     }
   }
 
-  const int t = lane_id() % 4;
-  const float low = undo_gain(entry) * (U::kUndo / kPrescale / U::kLowStep),
-              high = low * (1.0f * U::kLowStep / U::kHighStep);
+  constexpr float kLow = U::kUndo / kPrescale / U::kLowStep, kHighOverLow = 1.0f * U::kLowStep / U::kHighStep;
 #pragma unroll
   for (int c = 0; c < kColumnGroups; ++c) {
-    float4 sum = {(even[c][0] + odd[c][0]) * low, (even[c][1] + odd[c][1]) * low,
-                  (even[c][2] + odd[c][2]) * high, (even[c][3] + odd[c][3]) * high};
-    if (wide[c]) {
-      if (Operands<1>::is_wide(wide[c], 2 * t)) sum.x *= kWideFactor, sum.z *= kWideFactor;
-      if (Operands<1>::is_wide(wide[c], 2 * t + 1)) sum.y *= kWideFactor, sum.w *= kWideFactor;
-    }
-    float4& total = shared().warp[warp_id()].sums[tile][c][sum_slot(lane_id() / 4, t)];
-    if (accumulate) sum = {total.x + sum.x, total.y + sum.y, total.z + sum.z, total.w + sum.w};
-    total = sum;
+    const float left = undo_gain(entry) * (wide >> 2 * c & 1 ? kLow * kWideFactor : kLow);
+    const float right = undo_gain(entry) * (wide >> 2 * c & 2 ? kLow * kWideFactor : kLow);
+    const float4 before = accumulate ? totals[c * 32] : float4{};
+    totals[c * 32] = {fmaf(even[c][0] + odd[c][0], left, before.x),
+                      fmaf(even[c][1] + odd[c][1], right, before.y),
+                      fmaf(even[c][2] + odd[c][2], left * kHighOverLow, before.z),
+                      fmaf(even[c][3] + odd[c][3], right * kHighOverLow, before.w)};
   }
 }
 
@@ -61,66 +57,89 @@ INLINE float tree_sum(Read read, int first = 0) {
     return tree_sum<Count / 2>(read, first) + tree_sum<Count - Count / 2>(read, first + Count / 2);
 }
 
-// The first `Warps` warps' sums for this lane's output of `row`.
-template <int Warps>
-INLINE float gather_sum(int tile, int row) {
-  const int slot = sum_slot(lane_id() % 8, row / 2 % 4), part = lane_id() / 8 % 2 * 2 + row % 2;
-  return tree_sum<Warps>([&](int w) {
-    return reinterpret_cast<const float*>(&shared().warp[w].sums[tile][row / 8][slot])[part];
-  });
+constexpr int largest_unit(u32 types, int type = 0) {
+  return types >> type ? max_of(types >> type & 1 ? kUnitBytes[type] : 0, largest_unit(types, type + 1)) : 0;
 }
 
 // Runs the projection `p`, which provides:
 //
-//   kStage, kTypes      its name for tracing, and the set of weight types among its matrices
-//   kTiles, kMatrices   its output tiles, and how many matrices meet in each (two for gate and up)
-//   inbox()             its input; RMSNorm's 1/rms commutes with the product, and is applied to the sums
-//   matrix(tile, m)     the table index of a tile's m-th matrix
-//   fetch(output)       what `finish` needs from global memory, asked for before the product to hide its
-//   latency finish(output, sums, fetched)
+//   kStage, kTypes       its name for tracing, and the set of weight types among its matrices
+//   kTiles, kMatrices    its output tiles, and how many matrices meet in each (two for gate and up)
+//   inbox()              its input; RMSNorm's 1/rms commutes with the product, and is applied to the sums
+//   matrix(tile, m)      the table index of a tile's m-th matrix
+//   prepare(output)      the addresses and loads that `finish` needs, begun while the input is still awaited
+//   finish(prepared, sums)
 template <class Projection>
 INLINE void project(const Launch& launch, Tape& tape, const Projection& p) {
   using In = decltype(p.inbox());
-  constexpr int kMatrices = Projection::kMatrices;
-  constexpr int kRounds = ceil_div(In::kUnits, kWarps), kBusyWarps = smaller(In::kUnits, kWarps);
-  constexpr int kHeld = smaller(kRounds, kHeldUnits);
-  constexpr int kPass = smaller(kPassTiles / kMatrices, ceil_div(Projection::kTiles, kBlocks));
-  const int warp = uniform_warp_id(), rows = shared().step.rows, tiles = own_tile_count(Projection::kTiles);
-  const int items = (rows + 1) / 2 * kPass;
+  constexpr u32 kMatrices = Projection::kMatrices;
+  constexpr int kRounds = ceil_div(In::kUnits, kWarps), kHeld = min_of(kRounds, kHeldUnits);
+  constexpr u32 kPass = min_of(kPassTiles / kMatrices, ceil_div(Projection::kTiles, kBlocks));
+  constexpr bool kOnePass = Projection::kTiles <= kPass * kBlocks;
+  // A stage that leaves the feeders enough room waits for all its weights at once, before its input arrives.
+  constexpr int kMostBytes = kPass * kMatrices * In::kUnits * largest_unit(Projection::kTypes);
+  constexpr bool kResident = kOnePass && kMostBytes <= kRingBytes * 3 / 4 - kChunkBytes;
 
-  stamp(launch, p.layer, Projection::kStage, kBegin);
+  const u32 warp = uniform_warp_id(), rows = shared().step.rows, tiles = own_tile_count(Projection::kTiles);
   if (tiles == 0) return;
+  stamp(launch, p.layer, Projection::kStage, kBegin);
+  const auto entry_of = [&](u32 tile, u32 m) { return shared().matrices[p.matrix(own_tile(tile), m)]; };
+  if constexpr (kResident) {
+    u32 bytes = 0;
+    for (u32 i = 0; i < tiles * kMatrices; ++i)
+      with_type<Projection::kTypes>(type_of(entry_of(i / kMatrices, i % kMatrices)),
+                                    [&](auto g) { bytes += In::kUnits * Unit<decltype(g)>::kBytes; });
+    tape.wait(launch, 0, bytes);
+  }
+
+  struct Item {
+    decltype(p.prepare(Output{})) prepared;
+    const float *sums, *squares;  // warp 0's
+  };
+  const auto prepare = [&](u32 first, u32 index) {
+    const u32 lane = lane_id(), row = index / kPass * 2 + lane / kTile, tile = index % kPass;
+    const float4* slot = &shared().warp[0].sums[tile * kMatrices][row / 8][sum_slot(lane % 8, row / 2 % 4)];
+    return Item{p.prepare({own_tile(first + tile), row, row < rows && first + tile < tiles}),
+                pinned(&slot->x + lane / 8 % 2 * 2 + row % 2),
+                In::kNormed ? pinned(shared().squares[row]) : nullptr};
+  };
+  Item item = prepare(0, warp);
+  float4* const totals = pinned(&shared().warp[warp].sums[0][0][sum_slot(lane_id() / 4, lane_id() % 4)]);
+
   // An input that fits in registers is received once. A longer one is received again for each pass.
   Operands<kHeld> operands;
   float squares[kColumnGroups] = {};
-  const auto output = [&](int first, u32 item) {
-    const int row = item / kPass * 2 + lane_id() / kTile;
-    return Output{own_tile(first + item % kPass), row, row < rows && first + item % kPass < tiles};
-  };
-  auto fetched = p.fetch(output(0, warp));
   if constexpr (kRounds == kHeld) operands.receive(launch, p.inbox(), warp, squares);
 #pragma unroll 1
-  for (int first = 0; first < (Projection::kTiles <= kPass * kBlocks ? 1 : tiles); first += kPass) {
-    const int count = min(kPass, tiles - first);
+  for (u32 first = 0; first < (kOnePass ? 1 : tiles); first += kPass) {
+    const u32 count = kPass == 1 ? 1 : min(kPass, tiles - first);
 #pragma unroll 1
     for (int base = 0; base < kRounds; base += kHeld) {
       if constexpr (kRounds > kHeld) operands.receive(launch, p.inbox(), base * kWarps + warp, squares);
       if (first == 0 && base == 0) stamp(launch, p.layer, Projection::kStage, kReceived);
 #pragma unroll
       for (int held = 0; held < kHeld; ++held) {
-        const int width = min(kWarps, In::kUnits - (base + held) * kWarps);
+        const int width =
+            In::kUnits % (kHeld * kWarps) ? min(kWarps, In::kUnits - (base + held) * kWarps) : kWarps;
         if (width <= 0) break;
+        u32 tile = 0;
 #pragma unroll 1
-        for (u32 tile = 0; tile < (kPass == 1 ? 1 : count) * kMatrices; ++tile) {
-          const u32 entry = shared().matrices[p.matrix(own_tile(first + tile / kMatrices), tile % kMatrices)];
-          with_type<Projection::kTypes>(type_of(entry), [&](auto g) {
-            constexpr u32 kBytes = Unit<decltype(g)>::kBytes;
-            if (In::kUnits % kWarps == 0 || warp < width)
-              multiply<decltype(g)>(tape.wait(launch, warp * kBytes, kBytes), entry, operands.x[held],
-                                    operands.wide[held], tile, base + held > 0);
-            tape.advance(width * kBytes);
-          });
-        }
+        do {
+#pragma unroll
+          for (u32 m = 0; m < kMatrices; ++m) {
+            const u32 entry = entry_of(first + tile, m);
+            with_type<Projection::kTypes>(type_of(entry), [&](auto g) {
+              constexpr u32 kBytes = Unit<decltype(g)>::kBytes;
+              if (width == kWarps || warp < width) {
+                if constexpr (!kResident) tape.wait(launch, warp * kBytes, (warp + 1) * kBytes);
+                multiply<decltype(g)>(tape.at(warp * kBytes), entry, operands.x[held],
+                                      operands.wide >> 2 * kColumnGroups * held,
+                                      totals + (tile * kMatrices + m) * kColumnGroups * 32, base + held > 0);
+              }
+              tape.advance(width * kBytes);
+            });
+          }
+        } while (++tile < count);
       }
     }
     if (In::kNormed && first == 0) {
@@ -131,24 +150,27 @@ INLINE void project(const Launch& launch, Tape& tape, const Projection& p) {
       }
     }
     stamp(launch, p.layer, Projection::kStage, kComputed);
-    tape.release();
-    sync_block();  // every warp's sums are written
+    if constexpr (!kResident) tape.release();  // the other warps may need the room to reach the barrier
+    sync_block();                              // every warp's sums are written
 
+    const u32 items = (rows + 1) / 2 * kPass;
 #pragma unroll 1
-    for (int item = warp; item < items; item += kWarps) {
-      const Output out = output(first, item);
-      if (first || item != warp) fetched = p.fetch(out);
-      if (item % kPass >= count) continue;
+    for (u32 index = warp; index < items;) {
       float factor = 1.0f, sums[kMatrices];
       if constexpr (In::kNormed) {
-        const float total = tree_sum<kWarps>([&](int w) { return shared().squares[out.row][w]; });
+        const float total = tree_sum<kWarps>([&](int w) { return item.squares[w]; });
         factor = fast_rsqrt(fmaf(total, 1.0f / kHidden, kRmsEps));
       }
 #pragma unroll
-      for (int m = 0; m < kMatrices; ++m)
-        sums[m] = gather_sum<kBusyWarps>(item % kPass * kMatrices + m, out.row) * factor;
-      p.finish(out, sums, fetched);
+      for (u32 m = 0; m < kMatrices; ++m)
+        sums[m] = factor * tree_sum<min_of(In::kUnits, kWarps)>([&](int w) {
+                    return item.sums[w * sizeof(WarpScratch) / 4 + m * kColumnGroups * 128];
+                  });
+      p.finish(item.prepared, sums);
+      if ((index += kWarps) < items) item = prepare(first, index);
     }
+    if constexpr (kResident) tape.release();
+    if constexpr (!kOnePass) item = prepare(first + kPass, warp);
     sync_block();  // and read, before the next are written
   }
   stamp(launch, p.layer, Projection::kStage, kEnd);

@@ -12,7 +12,8 @@ using half2 = u32;  // Two f16s. The first is in the low half.
 constexpr u32 kAllLanes = 0xffffffffu;
 
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
-constexpr int smaller(int a, int b) { return a < b ? a : b; }
+constexpr int max_of(int a, int b) { return a > b ? a : b; }
+constexpr int min_of(int a, int b) { return a < b ? a : b; }
 
 // Opaque to the optimiser, which would otherwise hoist every stage's addresses out of the layer loop and
 // spill them.
@@ -26,14 +27,24 @@ INLINE u32 block_id() {
   asm volatile("mov.u32 %0, %%ctaid.x;" : "=r"(id));
   return id;
 }
-INLINE int lane_id() { return thread_id() & 31; }
-INLINE int warp_id() { return thread_id() >> 5; }
+INLINE u32 lane_id() { return thread_id() & 31; }
+INLINE u32 warp_id() { return thread_id() >> 5; }
 // For branching on. The shuffle, which the whole warp must reach, tells ptxas that the warp stays together.
 INLINE int uniform_warp_id() { return __shfl_sync(kAllLanes, thread_id() >> 5, 0); }
 INLINE float minus_infinity() { return __uint_as_float(0xff800000u); }
 INLINE u32 rotate_right(u32 x, int n) { return __funnelshift_r(x, x, n); }
 INLINE u32 rotate_left(u32 x, int n) { return __funnelshift_l(x, x, n); }
 INLINE u32 shared_address(const void* p) { return u32(__cvta_generic_to_shared(p)); }
+
+// Computes a value here, where the warp is about to wait anyway, rather than where it is first used.
+INLINE u32 pinned(u32 x) {
+  asm volatile("" : "+r"(x));
+  return x;
+}
+template <class T>
+INLINE T* pinned(T* shared_pointer) {
+  return static_cast<T*>(__cvta_shared_to_generic(pinned(shared_address(shared_pointer))));
+}
 
 // ---- Arithmetic. The f16 forms keep subnormals, which the weight decoders rely on. ----
 
@@ -254,9 +265,10 @@ INLINE void report_and_trap(u64* p) {
 
 // ---- Within a block ----
 
+// Not `.aligned`: the feeder warps never come here, and in attention the others come by two ways.
 template <int Threads>
 INLINE void sync_threads() {
-  asm volatile("barrier.sync.aligned 1, %0;" ::"n"(Threads) : "memory");
+  asm volatile("barrier.sync 1, %0;" ::"n"(Threads) : "memory");
 }
 INLINE u32 load_acquire_shared(const u32* p) {
   u32 v;

@@ -21,9 +21,9 @@ struct Head {
   const Launch& launch;
 
   INLINE auto inbox() const { return NormedInput{launch, 2 * kLayers}.inbox(); }
-  INLINE int matrix(int, int) const { return kLayers * kRoles; }
-  INLINE Nothing fetch(const Output&) const { return {}; }
-  INLINE void finish(const Output& out, const float (&sums)[1], Nothing) const {
+  INLINE u32 matrix(u32, u32) const { return kLayers * kRoles; }
+  INLINE Output prepare(const Output& out) const { return out; }
+  INLINE void finish(const Output& out, const float (&sums)[1]) const {
     if (!out.live) return;
     const float logit = out.index() < kVocab ? sums[0] : minus_infinity();
     launch.workspace->logits[out.row][out.index()] = logit;

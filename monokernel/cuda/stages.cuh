@@ -4,42 +4,54 @@
 
 constexpr float kLog2E = 1.4426950408889634f;
 
-struct Nothing {};
+// This lane's place in a buffer of the workspace, in one register. A lane with nothing to store has none.
+struct Place {
+  u32 index;
+  INLINE Place(bool stores, u32 at) : index(pinned(stores ? at : ~0u)) {}
+  INLINE explicit operator bool() const { return index != ~0u; }
+};
 
-// Sends the tile that a half warp holds to a row of `words`.
+// The word of a `Cols` wide input that this lane sends, if it holds the first of eight outputs.
 template <int Cols>
-INLINE void send_tile(uint4* words, const Output& out, float value, u32 phase) {
+INLINE Place word_place(const Output& out) {
+  return {out.live && out.place() % 8 == 0, out.row * ceil_div(Cols, kUnitCols) * 32 + out.index() / 8};
+}
+
+INLINE void send_tile(uint4* words, Place word, float value, u32 phase) {
   float v[8] = {value};
 #pragma unroll
   for (int i = 1; i < 8; ++i) v[i] = __shfl_down_sync(kAllLanes, value, i);
-  if (out.live && lane_id() % 8 == 0)
-    send_word(words + out.row * ceil_div(Cols, kUnitCols) * 32 + out.index() / 8, v, phase);
+  const uint4 packed = to_word(v, phase);
+  if (word) store_relaxed(words + word.index, packed);
 }
 
-// The residual stream on its way into norm number `norm`: two for each layer, then the head's.
+// The residual stream on its way into norm number `norm`: two for each layer, then the head's. Only the
+// thread that owns an element of the residual reads or writes it.
 struct NormedInput {
   const Launch& launch;
-  int norm;
+  u32 norm;
+
+  struct Prepared {
+    Place word, residual;
+    float weight, x;
+  };
 
   INLINE Stream& stream() const { return launch.workspace->streams[norm % 2]; }
   INLINE Inbox<kHidden, true> inbox() const { return {stream().words, stream().squares, phase_of(norm / 2)}; }
-  INLINE float weight(const Output& out) const {
-    return load_now(launch.norms + norm * kHidden + out.index());
+
+  INLINE Prepared prepare(const Output& out, bool adds) const {
+    const Place residual{out.live, out.row * kHidden + out.index()};
+    return {word_place<kHidden>(out), residual,
+            out.live ? load_now(launch.norms + (norm * kHidden + out.index())) : 0.0f,
+            out.live && adds ? load_now(launch.workspace->residual + residual.index) : 0.0f};
   }
 
-  // Only the thread that owns an element of the residual ever reads or writes it.
-  INLINE float* residual(const Output& out) const {
-    return &launch.workspace->residual[out.row][out.index()];
-  }
-
-  INLINE void send(const Output& out, float x, float weight) const {
+  INLINE void send(const Prepared& to, float added) const {
     const u32 phase = phase_of(norm / 2);
-    const float square = lanes_sum<1, kTile>(x * x);
-    send_tile<kHidden>(stream().words, out, x * weight, phase);
-    if (!out.live) return;
-    if (out.place() == 0)
-      send_square(stream().squares + out.row * ceil_div(kHidden, kUnitCols) * 16 + out.tile, square, phase);
-    *residual(out) = x;
+    const float x = to.x + added, square = lanes_sum<1, kTile>(x * x);
+    send_tile(stream().words, to.word, x * to.weight, phase);
+    if (to.word && to.word.index % 2 == 0) send_square(stream().squares + to.word.index / 2, square, phase);
+    if (to.residual) launch.workspace->residual[to.residual.index] = x;
   }
 };
 
@@ -48,14 +60,14 @@ INLINE void embed(const Launch& launch) {
   using G = Gguf<kEmbeddingType>;
   const Step& step = shared().step;
   const NormedInput next{launch, 0};
-  const int tiles = own_tile_count(kHidden / kTile);
-  for (int item = uniform_warp_id(); item < (step.rows + 1) / 2 * tiles; item += kWarps) {
-    const int row = item / tiles * 2 + lane_id() / kTile;
+  const u32 tiles = own_tile_count(kHidden / kTile);
+  for (u32 item = uniform_warp_id(); item < (step.rows + 1) / 2 * tiles; item += kWarps) {
+    const u32 row = item / tiles * 2 + lane_id() / kTile;
     const Output out{own_tile(item % tiles), row, row < step.rows};
     const u8* weights =
         launch.embedding + u64(out.live ? step.token[row] : 0) * (kHidden / G::kWeights * G::kBytes);
-    const float weight = next.weight(out);
-    next.send(out, dequantize<G>(weights, out.index()), weight);
+    const auto prepared = next.prepare(out, false);
+    next.send(prepared, dequantize<G>(weights, out.index()));
   }
   sync_block();  // the residual passes to the threads that finish the output projection
 }
@@ -64,24 +76,29 @@ INLINE void embed(const Launch& launch) {
 struct Qkv {
   static constexpr Stage kStage = kStageQkv;
   static constexpr u32 kTypes = kQkvTypes;
-  static constexpr int kWidth = kQueryWidth + 2 * kKvWidth, kTiles = kWidth / kTile, kMatrices = 1;
+  static constexpr int kTiles = kQkvWidth / kTile, kMatrices = 1;
   const Launch& launch;
   int layer;
 
-  INLINE auto inbox() const { return NormedInput{launch, 2 * layer}.inbox(); }
-  INLINE int matrix(int tile, int) const {
+  struct Prepared {
+    Place word;
+    float bias;
+  };
+
+  INLINE auto inbox() const { return NormedInput{launch, 2u * layer}.inbox(); }
+  INLINE u32 matrix(u32 tile, u32) const {
     return layer * kRoles + (tile >= kQueryWidth / kTile) + (tile >= (kQueryWidth + kKvWidth) / kTile);
   }
-  INLINE float fetch(const Output& out) const {
-    return kQkvBias && out.live ? load_now(launch.biases + layer * kWidth + out.index()) : 0.0f;
-  }
-  INLINE void finish(const Output& out, const float (&sums)[1], float bias) const {
+  INLINE Prepared prepare(const Output& out) const {
     u32 at = out.index();
     if (kRopeHalves && at < kQueryWidth + kKvWidth)
       at += at % kHeadPairs * 2 + at % kHeadDim / kHeadPairs - at % kHeadDim;
-    if (out.live)
-      store_relaxed(&launch.workspace->qkv[out.row][at],
-                    u64(layer_tag(layer)) << 32 | __float_as_uint(sums[0] + bias));
+    return {{out.live, out.row * kQkvWidth + at},
+            kQkvBias && out.live ? load_now(launch.biases + (layer * kQkvWidth + out.index())) : 0.0f};
+  }
+  INLINE void finish(const Prepared& to, const float (&sums)[1]) const {
+    const u64 word = u64(layer_tag(layer)) << 32 | __float_as_uint(sums[0] + to.bias);
+    if (to.word) store_relaxed(launch.workspace->qkv + to.word.index, word);
   }
 };
 
@@ -94,16 +111,14 @@ struct Residual {
   const Launch& launch;
   int layer;
 
-  INLINE NormedInput next() const { return {launch, 2 * layer + (Role == kOutput ? 1 : 2)}; }
+  INLINE NormedInput next() const { return {launch, 2u * layer + (Role == kOutput ? 1 : 2)}; }
   INLINE Inbox<Cols, false> inbox() const {
     return {Role == kOutput ? launch.workspace->attended : launch.workspace->gated, nullptr, phase_of(layer)};
   }
-  INLINE int matrix(int, int) const { return layer * kRoles + Role; }
-  INLINE float2 fetch(const Output& out) const {
-    return out.live ? float2{load_now(next().residual(out)), next().weight(out)} : float2{};
-  }
-  INLINE void finish(const Output& out, const float (&sums)[1], float2 fetched) const {
-    next().send(out, fetched.x + sums[0], fetched.y);
+  INLINE u32 matrix(u32, u32) const { return layer * kRoles + Role; }
+  INLINE auto prepare(const Output& out) const { return next().prepare(out, true); }
+  INLINE void finish(const NormedInput::Prepared& to, const float (&sums)[1]) const {
+    next().send(to, sums[0]);
   }
 };
 using AttentionOutput = Residual<kStageOutput, kOutput, kOutputTypes, kQueryWidth>;
@@ -117,11 +132,11 @@ struct GateUp {
   const Launch& launch;
   int layer;
 
-  INLINE auto inbox() const { return NormedInput{launch, 2 * layer + 1}.inbox(); }
-  INLINE int matrix(int, int m) const { return layer * kRoles + kGate + m; }
-  INLINE Nothing fetch(const Output&) const { return {}; }
-  INLINE void finish(const Output& out, const float (&sums)[2], Nothing) const {
+  INLINE auto inbox() const { return NormedInput{launch, 2u * layer + 1}.inbox(); }
+  INLINE u32 matrix(u32, u32 m) const { return layer * kRoles + kGate + m; }
+  INLINE Place prepare(const Output& out) const { return word_place<kFfn>(out); }
+  INLINE void finish(Place word, const float (&sums)[2]) const {
     const float gated = sums[0] * sums[1] * fast_reciprocal(1.0f + fast_exp2(sums[0] * -kLog2E));
-    send_tile<kFfn>(launch.workspace->gated, out, gated, phase_of(layer));
+    send_tile(launch.workspace->gated, word, gated, phase_of(layer));
   }
 };

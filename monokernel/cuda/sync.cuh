@@ -10,7 +10,9 @@ struct Patience {
   u32 polls = 0;
 
   INLINE void spend() {
-    if (++polls >= launch.poll_limit) report_and_trap<Reason>(&launch.mailbox->stuck);
+    // The feeders wait whenever the other warps do. They hold out longer, so that the cause is the one named.
+    if (++polls / (Reason == kWaitRing ? 64 : 1) >= launch.poll_limit)
+      report_and_trap<Reason>(&launch.mailbox->stuck);
   }
 };
 

@@ -56,7 +56,7 @@ class Plan:
 
     @property
     def threads(self) -> int:
-        return 32 * (WARPS + (1 if self.tuning.bulk_feed else self.tuning.depth))
+        return 32 * (WARPS + self.tuning.depth)
 
     @property
     def step_bytes(self) -> int:

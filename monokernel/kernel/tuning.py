@@ -16,7 +16,7 @@ class Tuning:
     tagged: bool = False
     #: Weights arrive by `cp.async.bulk` (sm_90 and later). Otherwise through registers.
     bulk_feed: bool = False
-    #: Bytes in one copy into the ring, and copies in flight on each SM.
+    #: Bytes in one copy into the ring, and feeder warps, each with one copy in flight.
     chunk_bytes: int = 4096
     depth: int = 4
     #: A cap on shared memory, whose remainder is the L1 cache.
@@ -40,11 +40,9 @@ class Tuning:
 
     def __post_init__(self) -> None:
         rules = {
-            "chunk_bytes is a power of two from 512 to 16384": self.chunk_bytes
-            in [512 << i for i in range(6)],
-            "depth is from 1 to 16": 1 <= self.depth <= 16,
-            "without bulk_feed, depth is at most 4 and chunk_bytes at most 8192": self.bulk_feed
-            or (self.depth <= 4 and self.chunk_bytes <= 8192),
+            "chunk_bytes is a multiple of 512, up to 16384 with bulk_feed and 8192 without": self.chunk_bytes
+            in range(512, 16385 if self.bulk_feed else 8193, 512),
+            "depth is from 1 to 4": 1 <= self.depth <= 4,
             "pass_tiles is 2, 4, 6 or 8": self.pass_tiles in (2, 4, 6, 8),
             "shared_kib is at least 64": self.shared_kib >= 64,
             f"splits are positive multiples of {MAX_ROWS}": all(
@@ -60,5 +58,5 @@ class Tuning:
 def default_tuning(arch: int) -> Tuning:
     """sm_90's is measured on an H100. Other cards get the plain forms, sized to their shared memory."""
     if arch == 90:
-        return Tuning(tagged=True, bulk_feed=True)
+        return Tuning(tagged=True, bulk_feed=True, chunk_bytes=8192)
     return Tuning(pass_tiles=2 if arch == 75 else 6 if arch in (80, 100) else 4)

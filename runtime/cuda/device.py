@@ -26,7 +26,7 @@ from monokernel.runtime.cuda.upload import staging_bytes, upload_weights
 from monokernel.runtime.device import Capacity, Row
 
 #: Polls after which a wait in the kernel gives up: seconds at the least.
-POLL_LIMIT = 2**27
+POLL_LIMIT = 2**25
 #: The layer tag has 32 bits. Clearing the buffers this often keeps a stale word from ever matching it.
 _LAYERS_BETWEEN_CLEARS = 2**31
 

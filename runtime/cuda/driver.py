@@ -157,9 +157,10 @@ class Gpu:
         call(self._cu.cuMemsetD8Async, address, 0, size, self.stream)
 
     def write(self, address: int, array: NDArray[Any]) -> None:
-        """In stream order. The driver has taken a copy of pageable memory by the time this returns."""
+        """In stream order. It waits, because the driver may read the array at any time until then."""
         array = np.ascontiguousarray(array)
         call(self._cu.cuMemcpyHtoDAsync, address, array.ctypes.data, array.nbytes, self.stream)
+        self.synchronize()
 
     def upload(self, array: NDArray[Any]) -> int:
         address = self.allocate(array.nbytes)
