@@ -107,7 +107,9 @@ def main() -> int:
     with tempfile.TemporaryDirectory(prefix="emulator-") as log:
         try:
             search = os.pathsep.join(filter(None, [str(library_folder()), os.environ.get("LD_LIBRARY_PATH")]))
-            status = run(command, {**os.environ, **settings.environment(Path(log)), "LD_LIBRARY_PATH": search})
+            status = run(
+                command, {**os.environ, **settings.environment(Path(log)), "LD_LIBRARY_PATH": search}
+            )
         except (BuildError, OSError) as error:
             print(f"emulator: {error}", file=sys.stderr)
             return 127
@@ -116,7 +118,10 @@ def main() -> int:
         options.report.write_text(json.dumps(report, indent=2) + "\n")
     if faults := report["faults"]:
         # The command may have hidden its own stderr, so the first fault is repeated here.
-        print(f"emulator: {len(faults)} fault(s), first: {faults[0]['kind']}: {faults[0]['message']}", file=sys.stderr)
+        print(
+            f"emulator: {len(faults)} fault(s), first: {faults[0]['kind']}: {faults[0]['message']}",
+            file=sys.stderr,
+        )
     return status or int(bool(faults))
 
 

@@ -51,7 +51,7 @@ def fingerprint() -> str:
 def compile_library(folder: Path) -> Path:
     def compile_one(source: Path) -> Path:
         target = folder / f"{source.parent.name}_{source.stem}.o"
-        hot = source.parent.name in ("ops", "machine")  # the rest is not worth the optimiser's time
+        hot = source.parent.name in ("ops", "machine", "races")  # the rest is not worth the optimiser's time
         compiler(*FLAGS, *([] if hot else ["-O1"]), "-I", SOURCE, "-c", source, "-o", target)
         return target
 

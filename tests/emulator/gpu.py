@@ -20,7 +20,10 @@ def check(returned):
 
 
 def compile_cubin(source, arch, *options, headers=None):
-    names, texts = [name.encode() for name in headers or {}], [text.encode() for text in (headers or {}).values()]
+    names, texts = (
+        [name.encode() for name in headers or {}],
+        [text.encode() for text in (headers or {}).values()],
+    )
     program = check(nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", len(names), texts, names))
     flags = [flag.encode() for flag in (f"-arch=sm_{arch}", "-lineinfo", "-std=c++17", *options)]
     if nvrtc.nvrtcCompileProgram(program, len(flags), flags)[0]:
@@ -37,7 +40,9 @@ class Gpu:
         check(driver.cuInit(0))
         check(driver.cuCtxSetCurrent(check(driver.cuDevicePrimaryCtxRetain(0))))
         self.sms = self.attribute("MULTIPROCESSOR_COUNT")
-        self.arch = 10 * self.attribute("COMPUTE_CAPABILITY_MAJOR") + self.attribute("COMPUTE_CAPABILITY_MINOR")
+        self.arch = 10 * self.attribute("COMPUTE_CAPABILITY_MAJOR") + self.attribute(
+            "COMPUTE_CAPABILITY_MINOR"
+        )
 
     def attribute(self, name):
         return check(driver.cuDeviceGetAttribute(Attribute[f"CU_DEVICE_ATTRIBUTE_{name}"], 0))
@@ -62,7 +67,11 @@ class Module:
         pointers = np.array([value.ctypes.data for value in values], np.uint64)
         shape = [(*np.atleast_1d(size).tolist(), 1, 1)[:3] for size in (grid, block)]
         arguments = (self.function(name), *shape[0], *shape[1], shared, stream, pointers.ctypes.data)
-        check(driver.cuLaunchCooperativeKernel(*arguments) if cooperative else driver.cuLaunchKernel(*arguments, 0))
+        check(
+            driver.cuLaunchCooperativeKernel(*arguments)
+            if cooperative
+            else driver.cuLaunchKernel(*arguments, 0)
+        )
 
     def run(self, name, *values, **shape):
         """Runs a kernel to its end. Arrays are copied to the device and back, in place."""

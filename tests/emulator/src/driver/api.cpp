@@ -37,12 +37,12 @@ Result call_driver(const char* name, Needs needs, const std::function<void()>& b
   }
 }
 
-extern "C" [[gnu::visibility("default")]] Result cuGetProcAddress_v2(const char* name, void** function, int, u64,
-                                                                     int* status) {
+extern "C" [[gnu::visibility("default")]] Result cuGetProcAddress_v2(const char* name, void** function, int,
+                                                                     u64, int* status) {
   static const EntryPoints& table = *[] {
     auto* all = new EntryPoints;
-    for (auto define_calls :
-         {define_device_calls, define_memory_calls, define_stream_calls, define_module_calls, define_launch_calls})
+    for (auto define_calls : {define_device_calls, define_memory_calls, define_stream_calls,
+                              define_module_calls, define_launch_calls})
       define_calls(*all);
     return all;
   }();

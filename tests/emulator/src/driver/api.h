@@ -14,7 +14,9 @@ template <class F, class... A>
 void define(EntryPoints& table, const char* name, Needs needs, void (F::*)(A...) const) {
   static const char* const kName = name;
   static const Needs kNeeds = needs;
-  Result (*entry)(A...) = [](A... arguments) { return call_driver(kName, kNeeds, [&] { F{}(arguments...); }); };
+  Result (*entry)(A...) = [](A... arguments) {
+    return call_driver(kName, kNeeds, [&] { F{}(arguments...); });
+  };
   table[name] = reinterpret_cast<void*>(entry);
 }
 

@@ -6,7 +6,8 @@
 Settings Settings::from_environment() {
   auto text = [](const std::string& key) -> std::string {
     if (const char* value = getenv(("CUDA_EMULATOR_" + key).c_str())) return value;
-    fprintf(stderr, "emulator: CUDA_EMULATOR_%s is not set; run under python -m tests.emulator\n", key.c_str());
+    fprintf(stderr, "emulator: CUDA_EMULATOR_%s is not set; run under python -m tests.emulator\n",
+            key.c_str());
     abort();
   };
   auto number = [&](const char* key) -> u64 { return std::stoull(text(key)); };

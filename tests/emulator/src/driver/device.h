@@ -70,7 +70,8 @@ class Device {
   u64 launches = 0, leaked_bytes = 0;
   u64 clock_ns = 1'000'000'000;  // the worker's alone
 
-  // Work runs on one worker thread in the order it was queued, whatever its stream. Returns the task's number.
+  // Work runs on one worker thread in the order it was queued, whatever its stream. Returns the task's
+  // number.
   u64 enqueue(void* stream, std::function<void()> task);
   bool finished(u64 task) const { return completed_ >= task; }
   void wait_for(u64 task);  // then throws the sticky error, if there is one

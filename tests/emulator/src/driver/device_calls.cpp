@@ -9,37 +9,69 @@ void check_ordinal(int ordinal) { require(ordinal == 0, CUDA_ERROR_INVALID_DEVIC
 u64 attribute(int which) {
   const Settings& s = device().settings;
   switch (which) {
-    case 1: case 2: case 3: return 1024;  // threads a block, and in x and y
-    case 4: return 64;
-    case 5: return INT32_MAX;  // blocks in x, y and z
-    case 6: case 7: return 65535;
-    case 8: return 48 << 10;  // shared memory without opting in
-    case 9: return 64 << 10;  // constant memory
-    case 10: return kLanes;
-    case 12: case 82: return 65536;  // registers a block and an SM
-    case 13: return s.clock_khz;
-    case 16: return s.sms;
-    case 19: case 41: case 95: return 1;  // mapped host memory, unified addressing, cooperative launch
-    case 33: return 1;                    // PCI bus
-    case 36: return s.memory_clock_khz;
-    case 37: return s.bus_bits;
-    case 38: return s.l2_bytes;
-    case 39: return s.threads_per_sm;
-    case 75: return s.arch / 10;
-    case 76: return s.arch % 10;
-    case 81: return s.shared_per_sm;
-    case 97: return s.shared_per_block;
-    case 106: return s.blocks_per_sm;
-    case 111: return s.shared_per_sm - s.shared_per_block;  // reserved for each block
-    default: require(which > 0 && which < 160); return 0;
+    case 1:
+    case 2:
+    case 3:
+      return 1024;  // threads a block, and in x and y
+    case 4:
+      return 64;
+    case 5:
+      return INT32_MAX;  // blocks in x, y and z
+    case 6:
+    case 7:
+      return 65535;
+    case 8:
+      return 48 << 10;  // shared memory without opting in
+    case 9:
+      return 64 << 10;  // constant memory
+    case 10:
+      return kLanes;
+    case 12:
+    case 82:
+      return 65536;  // registers a block and an SM
+    case 13:
+      return s.clock_khz;
+    case 16:
+      return s.sms;
+    case 19:
+    case 41:
+    case 95:
+      return 1;  // mapped host memory, unified addressing, cooperative launch
+    case 33:
+      return 1;  // PCI bus
+    case 36:
+      return s.memory_clock_khz;
+    case 37:
+      return s.bus_bits;
+    case 38:
+      return s.l2_bytes;
+    case 39:
+      return s.threads_per_sm;
+    case 75:
+      return s.arch / 10;
+    case 76:
+      return s.arch % 10;
+    case 81:
+      return s.shared_per_sm;
+    case 97:
+      return s.shared_per_block;
+    case 106:
+      return s.blocks_per_sm;
+    case 111:
+      return s.shared_per_sm - s.shared_per_block;  // reserved for each block
+    default:
+      require(which > 0 && which < 160);
+      return 0;
   }
 }
 
 const char* error_name(int result) {
   switch (result) {
-    case CUDA_SUCCESS: return "CUDA_SUCCESS";
+    case CUDA_SUCCESS:
+      return "CUDA_SUCCESS";
 #define X(name, code) \
-  case code: return "CUDA_ERROR_" #name;
+  case code:          \
+    return "CUDA_ERROR_" #name;
       EMULATOR_RESULTS(X)
 #undef X
   }
@@ -76,9 +108,12 @@ void push_context(void* context) {
 
 // cuCtxCreate has had three signatures, each of which ends in the ordinal of the only device.
 void define_context_calls(EntryPoints& t) {
-  define(t, "cuDevicePrimaryCtxRetain", Needs::Init, [](void** out, int ordinal) { *out = retain_context(ordinal); });
-  define(t, "cuDevicePrimaryCtxRelease", Needs::Init, [](int ordinal) { check_ordinal(ordinal), release_context(); });
-  define(t, "cuDevicePrimaryCtxReset", Needs::Init, [](int ordinal) { check_ordinal(ordinal), device().destroy_context(); });
+  define(t, "cuDevicePrimaryCtxRetain", Needs::Init,
+         [](void** out, int ordinal) { *out = retain_context(ordinal); });
+  define(t, "cuDevicePrimaryCtxRelease", Needs::Init,
+         [](int ordinal) { check_ordinal(ordinal), release_context(); });
+  define(t, "cuDevicePrimaryCtxReset", Needs::Init,
+         [](int ordinal) { check_ordinal(ordinal), device().destroy_context(); });
   define(t, "cuDevicePrimaryCtxSetFlags", Needs::Init, [](int ordinal, u32) { check_ordinal(ordinal); });
   define(t, "cuCtxCreate", Needs::Init, [](void** out) { push_context(*out = retain_context(0)); });
   define(t, "cuCtxDestroy", Needs::Init, [](void* context) {
@@ -107,15 +142,18 @@ void define_context_calls(EntryPoints& t) {
 void define_device_calls(EntryPoints& t) {
   define(t, "cuInit", Needs::Nothing, [](u32 flags) { require(flags == 0), device().initialised = true; });
   define(t, "cuDriverGetVersion", Needs::Nothing, [](int* out) { *out = device().settings.driver_version; });
-  define(t, "cuGetErrorName", Needs::Nothing, [](int result, const char** out) { *out = "", *out = error_name(result); });
-  define(t, "cuGetErrorString", Needs::Nothing, [](int result, const char** out) { *out = "", *out = error_string(result); });
+  define(t, "cuGetErrorName", Needs::Nothing,
+         [](int result, const char** out) { *out = "", *out = error_name(result); });
+  define(t, "cuGetErrorString", Needs::Nothing,
+         [](int result, const char** out) { *out = "", *out = error_string(result); });
   define(t, "cuDeviceGetCount", Needs::Init, [](int* out) { *out = 1; });
   define(t, "cuDeviceGet", Needs::Init, [](int* out, int ordinal) { check_ordinal(ordinal), *out = 0; });
   define(t, "cuDeviceGetName", Needs::Init, [](char* out, int size, int ordinal) {
     check_ordinal(ordinal), snprintf(out, size, "%s", device().settings.name.c_str());
   });
-  define(t, "cuDeviceGetPCIBusId", Needs::Init,
-         [](char* out, int size, int ordinal) { check_ordinal(ordinal), snprintf(out, size, "0000:01:00.0"); });
+  define(t, "cuDeviceGetPCIBusId", Needs::Init, [](char* out, int size, int ordinal) {
+    check_ordinal(ordinal), snprintf(out, size, "0000:01:00.0");
+  });
   define(t, "cuDeviceGetUuid", Needs::Init,
          [](char* out, int ordinal) { check_ordinal(ordinal), memcpy(out, "an emulated card", 16); });
   define(t, "cuDeviceTotalMem", Needs::Init,

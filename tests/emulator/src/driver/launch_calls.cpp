@@ -8,7 +8,8 @@ constexpr u64 kLaunchNs = 2000, kGridWorkspaceBytes = 8;
 
 // An SM's registers are in four quarters, and a warp's all come from one.
 u32 warps_by_registers(const Kernel& kernel) {
-  return 4 * (kRegistersPerQuarter / round_up(std::max(kernel.resources.registers, 1u) * kLanes, kRegisterGrain));
+  return 4 *
+         (kRegistersPerQuarter / round_up(std::max(kernel.resources.registers, 1u) * kLanes, kRegisterGrain));
 }
 
 std::vector<char> gather_parameters(const Kernel& kernel, void** values, void** extra) {
@@ -21,7 +22,8 @@ std::vector<char> gather_parameters(const Kernel& kernel, void** values, void** 
     if (reinterpret_cast<u64>(extra[0]) == kBufferSize) size = *static_cast<u64*>(extra[1]);
   }
   require(bytes.empty() || (buffer ? !values && size >= bytes.size() : values != nullptr));
-  for (auto [offset, length] : kernel.parameters) memcpy(&bytes[offset], buffer ? buffer + offset : *values++, length);
+  for (auto [offset, length] : kernel.parameters)
+    memcpy(&bytes[offset], buffer ? buffer + offset : *values++, length);
   return bytes;
 }
 
@@ -29,9 +31,10 @@ void check_shape(const Kernel& kernel, Dim3 grid, Dim3 block, u32 shared, bool c
   const char* name = kernel.name.c_str();
   if (!grid.volume() || !block.volume() || block.z > 64 || grid.y > 65535 || grid.z > 65535 ||
       block.volume() > kernel.max_threads)
-    throw Fault{CUDA_ERROR_INVALID_VALUE, "invalid launch",
-                format("%s is launched with %u x %u x %u blocks of %u x %u x %u threads, and allows %u threads", name,
-                       grid.x, grid.y, grid.z, block.x, block.y, block.z, kernel.max_threads)};
+    throw Fault{
+        CUDA_ERROR_INVALID_VALUE, "invalid launch",
+        format("%s is launched with %u x %u x %u blocks of %u x %u x %u threads, and allows %u threads", name,
+               grid.x, grid.y, grid.z, block.x, block.y, block.z, kernel.max_threads)};
   if (block.volume() > max_threads(kernel))
     throw Fault{CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES, "invalid launch",
                 format("%lu threads of %s, at %u registers each, do not fit an SM", block.volume(), name,
@@ -43,7 +46,8 @@ void check_shape(const Kernel& kernel, Dim3 grid, Dim3 block, u32 shared, bool c
   u64 each = occupancy(kernel, block.volume(), shared), sms = device().settings.sms;
   if (cooperative && grid.volume() > each * sms)
     throw Fault{CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE, "cooperative grid too large",
-                format("%lu blocks of %s cannot be co-resident: %lu SMs hold %lu each", grid.volume(), name, sms, each)};
+                format("%lu blocks of %s cannot be co-resident: %lu SMs hold %lu each", grid.volume(), name,
+                       sms, each)};
 }
 
 // Runs on the worker thread.
@@ -71,8 +75,8 @@ void execute(Launch& launch, bool cooperative) {
   finish();
 }
 
-void launch_kernel(void* function, Dim3 grid, Dim3 block, u32 shared, void* stream, void** values, void** extra,
-                   bool cooperative) {
+void launch_kernel(void* function, Dim3 grid, Dim3 block, u32 shared, void* stream, void** values,
+                   void** extra, bool cooperative) {
   Device& d = device();
   const Kernel& kernel = kernel_at(function);
   check_shape(kernel, grid, block, shared, cooperative);
@@ -112,7 +116,9 @@ struct LaunchConfig {
 
 }  // namespace
 
-u32 max_threads(const Kernel& kernel) { return std::min(kernel.max_threads, warps_by_registers(kernel) * kLanes); }
+u32 max_threads(const Kernel& kernel) {
+  return std::min(kernel.max_threads, warps_by_registers(kernel) * kLanes);
+}
 
 u32 occupancy(const Kernel& kernel, u64 threads, u64 dynamic_shared_bytes) {
   const Settings& s = device().settings;
@@ -124,26 +130,30 @@ u32 occupancy(const Kernel& kernel, u64 threads, u64 dynamic_shared_bytes) {
 }
 
 void define_launch_calls(EntryPoints& t) {
-  define(t, "cuOccupancyMaxActiveBlocksPerMultiprocessor", Needs::Context, [](int* out, void* f, int threads, u64 shared) {
-    require(threads > 0);
-    *out = occupancy(kernel_at(f), threads, shared);
-  });
+  define(t, "cuOccupancyMaxActiveBlocksPerMultiprocessor", Needs::Context,
+         [](int* out, void* f, int threads, u64 shared) {
+           require(threads > 0);
+           *out = occupancy(kernel_at(f), threads, shared);
+         });
   define(t, "cuLaunchKernel", Needs::Context,
-         [](void* f, u32 gx, u32 gy, u32 gz, u32 bx, u32 by, u32 bz, u32 shared, void* stream, void** values, void** extra) {
+         [](void* f, u32 gx, u32 gy, u32 gz, u32 bx, u32 by, u32 bz, u32 shared, void* stream, void** values,
+            void** extra) {
            launch_kernel(f, {gx, gy, gz}, {bx, by, bz}, shared, stream, values, extra, false);
          });
-  define(t, "cuLaunchCooperativeKernel", Needs::Context,
-         [](void* f, u32 gx, u32 gy, u32 gz, u32 bx, u32 by, u32 bz, u32 shared, void* stream, void** values) {
-           launch_kernel(f, {gx, gy, gz}, {bx, by, bz}, shared, stream, values, nullptr, true);
+  define(
+      t, "cuLaunchCooperativeKernel", Needs::Context,
+      [](void* f, u32 gx, u32 gy, u32 gz, u32 bx, u32 by, u32 bz, u32 shared, void* stream, void** values) {
+        launch_kernel(f, {gx, gy, gz}, {bx, by, bz}, shared, stream, values, nullptr, true);
+      });
+  define(t, "cuLaunchKernelEx", Needs::Context,
+         [](const LaunchConfig* c, void* f, void** values, void** extra) {
+           constexpr u32 kIgnore = 0, kCooperative = 2;
+           bool cooperative = false;
+           for (u32 i = 0; i < c->attribute_count; ++i) {
+             u32 id = c->attributes[i].id;
+             require(id == kIgnore || id == kCooperative, CUDA_ERROR_NOT_SUPPORTED);
+             cooperative |= id == kCooperative && c->attributes[i].value[0];
+           }
+           launch_kernel(f, c->grid, c->block, c->shared, c->stream, values, extra, cooperative);
          });
-  define(t, "cuLaunchKernelEx", Needs::Context, [](const LaunchConfig* c, void* f, void** values, void** extra) {
-    constexpr u32 kIgnore = 0, kCooperative = 2;
-    bool cooperative = false;
-    for (u32 i = 0; i < c->attribute_count; ++i) {
-      u32 id = c->attributes[i].id;
-      require(id == kIgnore || id == kCooperative, CUDA_ERROR_NOT_SUPPORTED);
-      cooperative |= id == kCooperative && c->attributes[i].value[0];
-    }
-    launch_kernel(f, c->grid, c->block, c->shared, c->stream, values, extra, cooperative);
-  });
 }

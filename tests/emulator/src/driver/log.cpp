@@ -7,23 +7,28 @@ namespace {
 
 std::string quoted(const std::string& text) {
   std::string out = "\"";
-  for (u8 c : text) out += c < ' ' || c > '~' || c == '"' || c == '\\' ? format("\\u%04x", c) : std::string(1, c);
+  for (u8 c : text)
+    out += c < ' ' || c > '~' || c == '"' || c == '\\' ? format("\\u%04x", c) : std::string(1, c);
   return out + '"';
 }
 
 void append(const std::string& record) {
   static std::mutex& mutex = *new std::mutex;
   std::lock_guard lock(mutex);
-  if (FILE* file = fopen(format("%s/%d.jsonl", device().settings.log_folder.c_str(), getpid()).c_str(), "a")) {
+  if (FILE* file =
+          fopen(format("%s/%d.jsonl", device().settings.log_folder.c_str(), getpid()).c_str(), "a")) {
     fprintf(file, "{%s}\n", record.c_str());
     fclose(file);
   }
 }
 
 constexpr std::pair<const char*, u64 Counts::*> kCounters[] = {
-    {"warp_instructions", &Counts::warp_instructions},       {"mma_instructions", &Counts::mma_instructions},
-    {"global_bytes_read", &Counts::global_bytes_read},       {"global_sectors_read", &Counts::global_sectors_read},
-    {"global_bytes_written", &Counts::global_bytes_written}, {"shared_bank_conflicts", &Counts::shared_bank_conflicts}};
+    {"warp_instructions", &Counts::warp_instructions},
+    {"mma_instructions", &Counts::mma_instructions},
+    {"global_bytes_read", &Counts::global_bytes_read},
+    {"global_sectors_read", &Counts::global_sectors_read},
+    {"global_bytes_written", &Counts::global_bytes_written},
+    {"shared_bank_conflicts", &Counts::shared_bank_conflicts}};
 
 void add(Counts& total, const Counts& more) {
   for (auto [name, counter] : kCounters) total.*counter += more.*counter;
@@ -31,7 +36,8 @@ void add(Counts& total, const Counts& more) {
 
 std::string to_json(const Counts& counts) {
   std::string text;
-  for (auto [name, counter] : kCounters) text += format("%s\"%s\":%lu", text.empty() ? "{" : ",", name, counts.*counter);
+  for (auto [name, counter] : kCounters)
+    text += format("%s\"%s\":%lu", text.empty() ? "{" : ",", name, counts.*counter);
   return text + "}";
 }
 
@@ -53,20 +59,26 @@ void log_launch(const Kernel& kernel) {
   for (const Inst& inst : kernel.code) {
     Counts counts = std::exchange(inst.counts, {});
     add(total, counts);
-    if (!device().settings.lines || !(counts.warp_instructions || counts.mma_instructions || counts.global_bytes_read))
+    if (!device().settings.lines ||
+        !(counts.warp_instructions || counts.mma_instructions || counts.global_bytes_read))
       continue;
     std::string place;
-    for (const std::string& frame : kernel.module->source_of(inst)) place += (place.empty() ? "" : " in ") + frame;
+    for (const std::string& frame : kernel.module->source_of(inst))
+      place += (place.empty() ? "" : " in ") + frame;
     add(by_line[place], counts);
   }
   std::string lines;
-  for (const auto& [place, counts] : by_line) lines += (lines.empty() ? "" : ",") + quoted(place) + ":" + to_json(counts);
-  append("\"launch\":" + quoted(kernel.name) + ",\"counts\":" + to_json(total) + ",\"lines\":{" + lines + "}");
+  for (const auto& [place, counts] : by_line)
+    lines += (lines.empty() ? "" : ",") + quoted(place) + ":" + to_json(counts);
+  append("\"launch\":" + quoted(kernel.name) + ",\"counts\":" + to_json(total) + ",\"lines\":{" + lines +
+         "}");
 }
 
 void log_totals() {
   Device& d = device();
   std::string calls;
-  for (const auto& [name, count] : d.calls) calls += format("%s\"%s\":%lu", calls.empty() ? "" : ",", name.c_str(), count);
-  append(format("\"driver_calls\":{%s},\"leaked_bytes\":%lu", calls.c_str(), d.leaked_bytes + d.bytes_in_use(true)));
+  for (const auto& [name, count] : d.calls)
+    calls += format("%s\"%s\":%lu", calls.empty() ? "" : ",", name.c_str(), count);
+  append(format("\"driver_calls\":{%s},\"leaked_bytes\":%lu", calls.c_str(),
+                d.leaked_bytes + d.bytes_in_use(true)));
 }

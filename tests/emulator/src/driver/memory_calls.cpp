@@ -18,7 +18,8 @@ void release(u64 address, Region::Kind kind) {
   device().synchronize();
   const Region* region = device().memory.find(address, 1);
   if (!region || region->base != address || region->kind != kind)
-    throw Fault{CUDA_ERROR_INVALID_VALUE, "invalid free", format("0x%lx is not a live allocation of this kind", address)};
+    throw Fault{CUDA_ERROR_INVALID_VALUE, "invalid free",
+                format("0x%lx is not a live allocation of this kind", address)};
   device().memory.free(address);
 }
 
@@ -38,15 +39,19 @@ void fill(u64 address, T value, u64 count, void* stream) {
   if (!count) return;
   bool lazily = value == 0 && device().memory.find(address, 1)->kind == Region::Device;
   device().enqueue(stream, [=] {
-    if (lazily) fill_zero(host, count * sizeof(T));
-    else std::fill_n(reinterpret_cast<T*>(host), count, value);
+    if (lazily)
+      fill_zero(host, count * sizeof(T));
+    else
+      std::fill_n(reinterpret_cast<T*>(host), count, value);
   });
 }
 
 template <class T>
 void define_fills(EntryPoints& t, const char* name, const char* async_name) {
-  define(t, name, Needs::Context, [](u64 to, T value, u64 count) { fill(to, value, count, nullptr), device().synchronize(); });
-  define(t, async_name, Needs::Context, [](u64 to, T value, u64 count, void* stream) { fill(to, value, count, stream); });
+  define(t, name, Needs::Context,
+         [](u64 to, T value, u64 count) { fill(to, value, count, nullptr), device().synchronize(); });
+  define(t, async_name, Needs::Context,
+         [](u64 to, T value, u64 count, void* stream) { fill(to, value, count, stream); });
 }
 
 }  // namespace
@@ -57,22 +62,31 @@ void define_memory_calls(EntryPoints& t) {
     *total = device().settings.memory;
     *free = *total - device().bytes_in_use();
   });
-  define(t, "cuMemAlloc", kContext, [](u64* out, u64 bytes) { *out = device().allocate(bytes, Region::Device).base; });
-  define(t, "cuMemHostAlloc", kContext, [](u64* out, u64 bytes, u32) { *out = device().allocate(bytes, Region::Host).base; });
-  define(t, "cuMemAllocHost", kContext, [](u64* out, u64 bytes) { *out = device().allocate(bytes, Region::Host).base; });
+  define(t, "cuMemAlloc", kContext,
+         [](u64* out, u64 bytes) { *out = device().allocate(bytes, Region::Device).base; });
+  define(t, "cuMemHostAlloc", kContext,
+         [](u64* out, u64 bytes, u32) { *out = device().allocate(bytes, Region::Host).base; });
+  define(t, "cuMemAllocHost", kContext,
+         [](u64* out, u64 bytes) { *out = device().allocate(bytes, Region::Host).base; });
   define(t, "cuMemFree", kContext, [](u64 address) { release(address, Region::Device); });
   define(t, "cuMemFreeHost", kContext, [](u64 address) { release(address, Region::Host); });
-  define(t, "cuMemHostGetDevicePointer", kContext, [](void** out, void* host, u32) { require(is_page_locked(host)), *out = host; });
+  define(t, "cuMemHostGetDevicePointer", kContext,
+         [](void** out, void* host, u32) { require(is_page_locked(host)), *out = host; });
 
-  define(t, "cuMemcpyHtoD", kContext, [](u64 to, const void* from, u64 n) { copy_now(device_bytes(to, n), from, n); });
-  define(t, "cuMemcpyDtoH", kContext, [](void* to, u64 from, u64 n) { copy_now(to, device_bytes(from, n), n); });
+  define(t, "cuMemcpyHtoD", kContext,
+         [](u64 to, const void* from, u64 n) { copy_now(device_bytes(to, n), from, n); });
+  define(t, "cuMemcpyDtoH", kContext,
+         [](void* to, u64 from, u64 n) { copy_now(to, device_bytes(from, n), n); });
   define(t, "cuMemcpyDtoD", kContext,
          [](u64 to, u64 from, u64 n) { copy_now(device_bytes(to, n), device_bytes(from, n), n); });
-  // Page-locked memory is read or written when the copy runs. Pageable memory is done with when the call returns.
+  // Page-locked memory is read or written when the copy runs. Pageable memory is done with when the call
+  // returns.
   define(t, "cuMemcpyHtoDAsync", kContext, [](u64 to, const char* from, u64 n, void* stream) {
     char* target = device_bytes(to, n);
-    if (is_page_locked(from)) return copy_later(target, device_bytes(reinterpret_cast<u64>(from), n), n, stream);
-    device().enqueue(stream, [target, staged = std::vector(from, from + n)] { std::ranges::copy(staged, target); });
+    if (is_page_locked(from))
+      return copy_later(target, device_bytes(reinterpret_cast<u64>(from), n), n, stream);
+    device().enqueue(stream,
+                     [target, staged = std::vector(from, from + n)] { std::ranges::copy(staged, target); });
   });
   define(t, "cuMemcpyDtoHAsync", kContext, [](void* to, u64 from, u64 n, void* stream) {
     bool locked = is_page_locked(to);

@@ -8,7 +8,18 @@ namespace {
 constexpr u32 kDefaultSharedLimit = 48 << 10;
 constexpr u64 kOldestDriver = 12000;  // that loads what NVRTC 12 and later make
 
-enum Attribute { kMaxThreads, kSharedBytes, kConstBytes, kLocalBytes, kRegisters, kPtxVersion, kBinaryVersion, kCacheMode, kMaxDynamicShared, kCarveout };
+enum Attribute {
+  kMaxThreads,
+  kSharedBytes,
+  kConstBytes,
+  kLocalBytes,
+  kRegisters,
+  kPtxVersion,
+  kBinaryVersion,
+  kCacheMode,
+  kMaxDynamicShared,
+  kCarveout
+};
 
 void initialise(const Module& module, const Variable& variable, char* host) {
   memset(host, 0, variable.bytes);
@@ -32,13 +43,15 @@ u64 device_address(const Module& module, const Module::Symbol& symbol) {
 void place_variables(Module& module) {
   for (const Variable& v : module.syntax.variables) {
     if (v.space == Space::Global) {
-      module.symbols[v.name] = {v.space, device().allocate(std::max<u64>(v.bytes, 1), Region::Variable).base, v.bytes};
+      module.symbols[v.name] = {v.space, device().allocate(std::max<u64>(v.bytes, 1), Region::Variable).base,
+                                v.bytes};
     } else if (v.space == Space::Const) {
       module.symbols[v.name] = {v.space, round_up(module.constant_bytes, v.align), v.bytes};
       module.constant_bytes = module.symbols[v.name].address + v.bytes;
     }
   }
-  if (module.constant_bytes) module.constant_bank = device().allocate(module.constant_bytes, Region::Variable).base;
+  if (module.constant_bytes)
+    module.constant_bank = device().allocate(module.constant_bytes, Region::Variable).base;
   for (const Variable& v : module.syntax.variables) {
     if (!module.symbols.contains(v.name) || !v.bytes) continue;
     u64 address = device_address(module, module.symbols[v.name]);
@@ -55,7 +68,8 @@ void* load_module(const char* data) {
   auto module = std::make_shared<Module>();
   module->syntax = parse_ptx(image.ptx);
   u64 target = module->syntax.target;
-  require(target <= settings.arch && (!image.is_cubin || target / 10 == settings.arch / 10), CUDA_ERROR_NO_BINARY_FOR_GPU);
+  require(target <= settings.arch && (!image.is_cubin || target / 10 == settings.arch / 10),
+          CUDA_ERROR_NO_BINARY_FOR_GPU);
   module->syntax.sources.merge(image.sources);
   module->resources = std::move(image.resources);
   std::istringstream text(image.ptx);
@@ -87,15 +101,25 @@ Kernel* find_kernel(Module& module, const std::string& name) {
 
 int attribute(const Kernel& kernel, int which) {
   switch (which) {
-    case kMaxThreads: return max_threads(kernel);
-    case kSharedBytes: return kernel.static_shared_bytes;
-    case kConstBytes: return kernel.module->constant_bytes;
-    case kLocalBytes: return kernel.resources.stack_bytes;
-    case kRegisters: return kernel.resources.registers;
-    case kPtxVersion: case kBinaryVersion: return kernel.module->syntax.target;
-    case kCacheMode: return 0;
-    case kMaxDynamicShared: return kernel.dynamic_shared_limit;
-    case kCarveout: return -1;
+    case kMaxThreads:
+      return max_threads(kernel);
+    case kSharedBytes:
+      return kernel.static_shared_bytes;
+    case kConstBytes:
+      return kernel.module->constant_bytes;
+    case kLocalBytes:
+      return kernel.resources.stack_bytes;
+    case kRegisters:
+      return kernel.resources.registers;
+    case kPtxVersion:
+    case kBinaryVersion:
+      return kernel.module->syntax.target;
+    case kCacheMode:
+      return 0;
+    case kMaxDynamicShared:
+      return kernel.dynamic_shared_limit;
+    case kCarveout:
+      return -1;
   }
   throw Refusal{CUDA_ERROR_INVALID_VALUE};
 }
@@ -125,15 +149,18 @@ void define_module_calls(EntryPoints& t) {
   define(t, "cuModuleLoadData", kContext, [](void** out, const char* data) { *out = load_module(data); });
   define(t, "cuModuleLoadDataEx", kContext, [](void** out, const char* data) { *out = load_module(data); });
   define(t, "cuModuleUnload", kContext, [](void* module) { unload_module(module); });
-  define(t, "cuModuleGetFunction", kContext,
-         [](void** out, void* module, const char* name) { *out = find_kernel(*device().modules.at(module), name); });
+  define(t, "cuModuleGetFunction", kContext, [](void** out, void* module, const char* name) {
+    *out = find_kernel(*device().modules.at(module), name);
+  });
   define(t, "cuModuleGetGlobal", kContext, [](u64* address, u64* bytes, void* handle, const char* name) {
     const Module& module = *device().modules.at(handle);
     require(module.symbols.contains(name), CUDA_ERROR_NOT_FOUND);
     if (address) *address = device_address(module, module.symbols.at(name));
     if (bytes) *bytes = module.symbols.at(name).bytes;
   });
-  define(t, "cuFuncGetAttribute", kContext, [](int* out, int which, void* f) { *out = attribute(kernel_at(f), which); });
-  define(t, "cuFuncSetAttribute", kContext, [](void* f, int which, int value) { set_attribute(kernel_at(f), which, value); });
+  define(t, "cuFuncGetAttribute", kContext,
+         [](int* out, int which, void* f) { *out = attribute(kernel_at(f), which); });
+  define(t, "cuFuncSetAttribute", kContext,
+         [](void* f, int which, int value) { set_attribute(kernel_at(f), which, value); });
   define(t, "cuFuncSetCacheConfig", kContext, [](void* f, int) { kernel_at(f); });
 }

@@ -16,12 +16,14 @@ void destroy(Handles<T>& handles, void* handle) {
 
 void define_stream_calls(EntryPoints& t) {
   constexpr Needs kContext = Needs::Context;
-  define(t, "cuStreamCreate", kContext, [](void** out, u32) { *out = device().streams.add(std::make_shared<Stream>()); });
+  define(t, "cuStreamCreate", kContext,
+         [](void** out, u32) { *out = device().streams.add(std::make_shared<Stream>()); });
   define(t, "cuStreamCreateWithPriority", kContext,
          [](void** out, u32, int) { *out = device().streams.add(std::make_shared<Stream>()); });
   define(t, "cuStreamDestroy", kContext, [](void* stream) { destroy(device().streams, stream); });
   define(t, "cuStreamQuery", kContext, [](void* stream) { query(device().last_task(stream)); });
-  define(t, "cuStreamSynchronize", kContext, [](void* stream) { device().wait_for(device().last_task(stream)); });
+  define(t, "cuStreamSynchronize", kContext,
+         [](void* stream) { device().wait_for(device().last_task(stream)); });
   define(t, "cuStreamWaitEvent", kContext,
          [](void* stream, void* event, u32) { device().events.at(event), device().enqueue(stream, [] {}); });
 
@@ -34,7 +36,8 @@ void define_stream_calls(EntryPoints& t) {
     event->task = device().enqueue(stream, [event] { event->time_ns = ++device().clock_ns; });
   });
   define(t, "cuEventQuery", kContext, [](void* event) { query(device().events.at(event)->task); });
-  define(t, "cuEventSynchronize", kContext, [](void* event) { device().wait_for(device().events.at(event)->task); });
+  define(t, "cuEventSynchronize", kContext,
+         [](void* event) { device().wait_for(device().events.at(event)->task); });
   define(t, "cuEventElapsedTime", kContext, [](float* milliseconds, void* from, void* to) {
     auto start = device().events.at(from), end = device().events.at(to);
     require(start->task && end->task && start->timed && end->timed, CUDA_ERROR_INVALID_HANDLE);

@@ -32,8 +32,8 @@ Region extent(Warp& warp, const Inst& inst, int lane, u64 generic, Use use) {
   return {window, module.constant_bytes, launch.memory->find(module.constant_bank, 1)->host};
 }
 
-// The passes beyond the fewest possible. Shared memory serves 128 bytes a pass, so wide accesses go in groups of
-// lanes; within a group, different words of one bank each take a pass.
+// The passes beyond the fewest possible. Shared memory serves 128 bytes a pass, so wide accesses go in groups
+// of lanes; within a group, different words of one bank each take a pass.
 u32 bank_conflicts(const Access& access, u32 bytes) {
   u32 group = kLanes / std::max(bytes / 4, 1u), conflicts = 0;
   for (u32 start = 0; start < kLanes; start += group) {
@@ -54,7 +54,8 @@ u32 sectors(const Access& access) {
   u32 count = 0;
   for (int lane : Bits{access.global}) {
     u64 sector = access.generic[lane] / kSector;
-    if (sector > highest || (sector < highest && !std::count(seen, seen + count, sector))) seen[count++] = sector;
+    if (sector > highest || (sector < highest && !std::count(seen, seen + count, sector)))
+      seen[count++] = sector;
     highest = std::max(highest, sector);
   }
   return count;
@@ -75,8 +76,9 @@ char* resolve(Warp& warp, const Inst& inst, int lane, u64 generic, u32 bytes, u3
   if (inside && generic % align == 0) return region.at(generic);
   Space space = space_of(generic);
   std::string where = space == Space::Global ? warp.launch->memory->explain(generic)
-                      : region.host ? format("offset %ld of %lu bytes", s64(generic - region.base), region.size)
-                                    : "which cannot be accessed so";
+                      : region.host
+                          ? format("offset %ld of %lu bytes", s64(generic - region.base), region.size)
+                          : "which cannot be accessed so";
   std::string what = format("%s of %u bytes at %s address 0x%lx, %s", kUseNames[int(use)], bytes,
                             kSpaceNames[int(space)], generic - window_of(space), where.c_str());
   if (inside)
@@ -113,8 +115,9 @@ Access::Access(Warp& warp, const Inst& inst, Mask lanes, u32 bytes, Use use, Spa
   for (int lane : Bits{lanes}) {
     found = space_of(generic[lane]);
     if (space != Space::Generic && space != found)
-      warp.fault(inst, lane, CUDA_ERROR_ILLEGAL_ADDRESS, "out of bounds",
-                 format("a %s address is used as a %s one", kSpaceNames[int(found)], kSpaceNames[int(space)]));
+      warp.fault(
+          inst, lane, CUDA_ERROR_ILLEGAL_ADDRESS, "out of bounds",
+          format("a %s address is used as a %s one", kSpaceNames[int(found)], kSpaceNames[int(space)]));
     host[lane] = resolve(warp, inst, lane, generic[lane], bytes, bytes, use);
     global |= Mask(found == Space::Global) << lane;
     shared |= Mask(found == Space::Shared) << lane;

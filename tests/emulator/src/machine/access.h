@@ -16,7 +16,11 @@ struct Access {
   Access(Warp& warp, const Inst& inst, Mask lanes, u32 bytes, Use use)
       : Access(warp, inst, lanes, bytes, use, inst.space) {}
 
-  // Adds the access to the instruction's profile.
+  // Counts the access and checks it for races. `element` is the size of each of its scalars.
+  void record(Warp& warp, const Inst& inst, u32 bytes, u32 element, Use use) const {
+    count(warp, inst, bytes, use);
+    if (warp.launch->races) warp.launch->races->access(warp, inst, *this, bytes, element, use);
+  }
   void count(const Warp& warp, const Inst& inst, u32 bytes, Use use) const;
 };
 

@@ -5,7 +5,7 @@
 #include <unordered_map>
 
 #include "machine/memory.h"
-#include "machine/races.h"
+#include "races/checker.h"
 #include "ptx/program.h"
 
 struct Block;
@@ -44,6 +44,7 @@ struct MBarrier {
   struct LateArrival {  // of a thread, once its first `copies` copies have landed
     u32 thread;
     u64 copies;
+    u32 time;  // the race checker's
   };
   u32 expected = 0;
   s32 pending = 0;
@@ -73,6 +74,7 @@ struct Warp {
   int leader = 0;                    // a lane that is really at the running collective
   const Inst* at_barrier = nullptr;  // the block barrier that it waits at
   const Barrier* barrier = nullptr;
+  std::pair<const Inst*, Mask> last_store{};
   bool yielded = false;
   const Inst* last_poll = nullptr;
   u64 last_poll_address = 0;
@@ -81,7 +83,8 @@ struct Warp {
 
   u32* cells(Operand operand) const { return banks[operand.bank][operand.plane].lane; }
   u32 thread(int lane) const { return index * kLanes + lane; }
-  // Yields after a look at something that others change. Seeing what it saw before means the warp is spinning.
+  // Yields after a look at something that others change. Seeing what it saw before means the warp is
+  // spinning.
   void poll(const Inst& inst, u64 address, u64 seen);
   [[noreturn]] void fault(const Inst& inst, int lane, Result result, const char* kind,
                           const std::string& what) const;
@@ -94,6 +97,10 @@ struct Block {
   u32 live_warps;
   std::vector<char> shared;  // by shared address
   std::array<Barrier, 16> barriers;
+  struct {
+    const Inst* inst = nullptr;
+    u32 thread = 0;
+  } last_store_before_exit;
   std::unordered_map<u32, MBarrier> mbarriers;
   std::vector<CopyQueue> copy_queues;  // by thread; empty until the first cp.async
 };

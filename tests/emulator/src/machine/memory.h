@@ -15,7 +15,9 @@ struct Region {
   char* host = nullptr;
   Kind kind = Device;
 
-  bool holds(u64 address, u64 bytes) const { return address - base < size && bytes <= size - (address - base); }
+  bool holds(u64 address, u64 bytes) const {
+    return address - base < size && bytes <= size - (address - base);
+  }
   char* at(u64 address) const { return host + (address - base); }
 };
 

@@ -1,5 +1,5 @@
-// Decides which warp runs next. It is unfair on purpose: a block runs as far ahead of the others as it can, and
-// so does a warp within its block, in an order drawn from the seed. A fair schedule hides missing waits.
+// Decides which warp runs next. It is unfair on purpose: a block runs as far ahead of the others as it can,
+// and so does a warp within its block, in an order drawn from the seed. A fair schedule hides missing waits.
 #include <chrono>
 #include <thread>
 
@@ -37,6 +37,7 @@ std::unique_ptr<Block> start_block(Launch& launch, u64 index) {
 }
 
 void finish_block(Launch& launch, const Block& block) {
+  if (launch.races) launch.races->finish_block(block);
   for (const auto& [address, mbarrier] : block.mbarriers)
     for (const Copy& copy : mbarrier.copies)
       throw Fault{CUDA_ERROR_LAUNCH_FAILED, "copy in flight",
@@ -82,7 +83,6 @@ bool run_block(Launch& launch, Block& block) {
 }
 
 std::string what_it_waits_on(const Warp& warp) {
-
   if (warp.at_barrier) {
     for (const Barrier& barrier : warp.block->barriers)
       if (barrier.warps >> warp.index & 1)
@@ -99,8 +99,7 @@ std::string what_it_waits_on(const Warp& warp) {
                   region ? *reinterpret_cast<u32*>(region->at(address & ~u64(3))) : 0);
   }
   auto found = warp.block->mbarriers.find(u32(address));
-  if (found == warp.block->mbarriers.end())
-    return format("spins on shared address 0x%x", u32(address));
+  if (found == warp.block->mbarriers.end()) return format("spins on shared address 0x%x", u32(address));
   const MBarrier& m = found->second;
   return format("waits on the mbarrier at 0x%x, in phase %lu with %d of %u arrivals and %ld bytes pending",
                 u32(address), m.phase, m.pending, m.expected, m.transactions);
@@ -115,7 +114,8 @@ std::string who_waits(const Launch& launch, const std::vector<std::unique_ptr<Bl
         waiting[inst].push_back(&warp);
   std::string text;
   for (const auto& [inst, warps] : waiting) {
-    const Warp& warp = *std::ranges::min(warps, {}, [](auto* w) { return std::pair(w->block->index, w->index); });
+    const Warp& warp =
+        *std::ranges::min(warps, {}, [](auto* w) { return std::pair(w->block->index, w->index); });
     auto moving = std::ranges::find_if(warp.paths, [](auto& path) { return path.state != Path::Gathering; });
     int lane = first_lane(moving == warp.paths.end() ? warp.live : moving->lanes);
     text += "\n  " + launch.describe(warp.block->index, warp.thread(lane), *inst) + "\n    " +
@@ -138,6 +138,7 @@ u64 idle_time(const Launch& launch, u64 idle_ns) {
 
 void run_launch(Launch& launch) {
   std::vector<std::unique_ptr<Block>> resident;
+  if (launch.check_races) launch.races = std::make_unique<RaceChecker>();
   u64 started = 0, idle_ns = 0;
   while (started < launch.grid.volume() || !resident.empty()) {
     while (started < launch.grid.volume() && resident.size() < launch.resident_blocks)

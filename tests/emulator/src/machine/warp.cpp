@@ -72,6 +72,8 @@ bool meet_anywhere(Warp& warp, const Inst& inst, Mask here, Mask wanted) {
 }
 
 void exit_lanes(Warp& warp, Mask lanes) {
+  if (auto [store, storers] = warp.last_store; storers & lanes)
+    warp.block->last_store_before_exit = {store, warp.thread(first_lane(storers & lanes))};
   warp.live &= ~lanes;
   ++warp.launch->progress;
   for (Path& path : warp.paths)

@@ -1,5 +1,5 @@
-// Asynchronous copies and mbarriers. A copy poisons its destination when it is issued and lands only when some
-// thread waits for it, so code that reads early, or refills early, gets NaNs.
+// Asynchronous copies and mbarriers. A copy poisons its destination when it is issued and lands only when
+// some thread waits for it, so code that reads early, or refills early, gets NaNs.
 #include "machine/access.h"
 #include "ops/lanewise.h"
 #include "ops/ordering.h"
@@ -45,17 +45,22 @@ void copy_async(Warp& warp, const Inst& inst, Mask lanes) {
     const char* from = size ? resolve(warp, inst, lane, source, size, bytes, Use::Read) : nullptr;
     if (size && size < bytes) inst.counts.global_bytes_read += size, ++inst.counts.global_sectors_read;
     CopyQueue& queue = queue_of(warp, warp.thread(lane));
-    queue.copies.push_back({&inst, warp.thread(lane), u32(to.generic[lane]), bytes, from, size, queue.groups});
+    queue.copies.push_back(
+        {&inst, warp.thread(lane), u32(to.generic[lane]), bytes, from, size, queue.groups});
+    if (auto& races = warp.launch->races)
+      races->copy(warp, inst, lane, to.generic[lane], bytes, source, size);
     memset(to.host[lane], kPoison, bytes);
   }
 }
 
 void commit_group(Warp& warp, const Inst&, Mask lanes) {
   for (int lane : Bits{lanes}) ++queue_of(warp, warp.thread(lane)).groups;
+  if (auto& races = warp.launch->races) races->commit_copies(warp, lanes);
 }
 
 // The mode is the number of recent groups that may stay in flight.
 void wait_group(Warp& warp, const Inst& inst, Mask lanes) {
+  if (auto& races = warp.launch->races) races->wait_for_copies(warp, lanes, inst.mode);
   for (int lane : Bits{lanes}) {
     CopyQueue& queue = queue_of(warp, warp.thread(lane));
     auto due = [&](const Copy& copy) { return copy.group + inst.mode < queue.groups; };
@@ -67,14 +72,16 @@ u32 mbarrier_address(Warp& warp, const Inst& inst, int lane, int which = 0) {
   u64 generic = generic_address(warp, inst, lane, inst.space, which);
   resolve(warp, inst, lane, generic, 8, 8, Use::Update);
   if (space_of(generic) != Space::Shared)
-    warp.fault(inst, lane, CUDA_ERROR_ILLEGAL_ADDRESS, "mbarrier misuse", "an mbarrier must be in shared memory");
+    warp.fault(inst, lane, CUDA_ERROR_ILLEGAL_ADDRESS, "mbarrier misuse",
+               "an mbarrier must be in shared memory");
   return generic;
 }
 
-MBarrier& mbarrier_at(Warp& warp, const Inst& inst, int lane, u32 address) {
+MBarrier& mbarrier_at(Warp& warp, const Inst& inst, Mask lanes, u32 address) {
+  if (auto& races = warp.launch->races) races->touch_mbarrier(warp, inst, lanes, address, false);
   auto found = warp.block->mbarriers.find(address);
   if (found == warp.block->mbarriers.end())
-    warp.fault(inst, lane, CUDA_ERROR_LAUNCH_FAILED, "mbarrier misuse",
+    warp.fault(inst, first_lane(lanes), CUDA_ERROR_LAUNCH_FAILED, "mbarrier misuse",
                format("the mbarrier at shared address 0x%x has not been initialised", address));
   return found->second;
 }
@@ -84,6 +91,7 @@ void finish_phase_if_due(Warp& warp, u32 address, MBarrier& m) {
   if (m.pending || m.transactions) return;
   m.pending = m.expected;
   ++m.phase;
+  if (auto& races = warp.launch->races) races->finish_phase(*warp.block, address);
 }
 
 // Operands: destination, source, size, mbarrier.
@@ -99,8 +107,9 @@ void copy_bulk(Warp& warp, const Inst& inst, Mask lanes) {
     char* to = resolve(warp, inst, lane, target, bytes, kBulkAlign, Use::Write);
     const char* from = resolve(warp, inst, lane, source, bytes, kBulkAlign, Use::Read);
     u32 address = mbarrier_address(warp, inst, lane, 2);
-    MBarrier& m = mbarrier_at(warp, inst, lane, address);
+    MBarrier& m = mbarrier_at(warp, inst, 1u << lane, address);
     m.copies.push_back({&inst, warp.thread(lane), u32(target), bytes, from, bytes});
+    if (auto& races = warp.launch->races) races->bulk_copy(warp, inst, lane, target, source, bytes, address);
     memset(to, kPoison, bytes);
     inst.counts.global_bytes_read += bytes;
     inst.counts.global_sectors_read += (source + bytes + 31) / 32 - source / 32;
@@ -120,11 +129,13 @@ void mbarrier_init(Warp& warp, const Inst& inst, Mask lanes) {
   for (int lane : Bits{lanes}) {
     u32 count = warp.cells(inst.op[2])[lane], address = mbarrier_address(warp, inst, lane);
     if (count < 1 || count > kMaxCount)
-      warp.fault(inst, lane, CUDA_ERROR_LAUNCH_FAILED, "mbarrier misuse", format("an arrival count of %u", count));
+      warp.fault(inst, lane, CUDA_ERROR_LAUNCH_FAILED, "mbarrier misuse",
+                 format("an arrival count of %u", count));
     MBarrier& m = warp.block->mbarriers[address];
     if (!m.copies.empty())
       warp.fault(inst, lane, CUDA_ERROR_LAUNCH_FAILED, "copy in flight",
                  "an mbarrier is initialised again while a bulk copy is due to signal it");
+    if (auto& races = warp.launch->races) races->touch_mbarrier(warp, inst, 1u << lane, address, true);
     m = {count, s32(count)};
   }
 }
@@ -138,7 +149,7 @@ enum Signal : u32 { kArrive = 1, kDrop = 2, kExpect = 4, kComplete = 8 };
 void mbarrier_signal(Warp& warp, const Inst& inst, Mask lanes) {
   for (int lane : Bits{lanes}) {
     u32 address = mbarrier_address(warp, inst, lane), value = warp.cells(inst.op[2])[lane];
-    MBarrier& m = mbarrier_at(warp, inst, lane, address);
+    MBarrier& m = mbarrier_at(warp, inst, 1u << lane, address);
     put<u64>(warp.cells(inst.op[0]), lane, m.phase);
     if (inst.mode & kExpect) m.transactions += value;
     if (inst.mode & kComplete) m.transactions -= value;
@@ -147,6 +158,7 @@ void mbarrier_signal(Warp& warp, const Inst& inst, Mask lanes) {
       if (count > m.pending)
         warp.fault(inst, lane, CUDA_ERROR_LAUNCH_FAILED, "mbarrier misuse",
                    format("more arrivals than the %u that phase %lu expects", m.expected, m.phase));
+      if (auto& races = warp.launch->races) races->arrive_at_mbarrier(warp, inst, 1u << lane, address);
       m.pending -= count;
       if (inst.mode & kDrop) m.expected -= count;
     }
@@ -158,12 +170,13 @@ void mbarrier_signal(Warp& warp, const Inst& inst, Mask lanes) {
 
 // cp.async.mbarrier.arrive. The mode is 1 unless it is .noinc.
 void arrive_after_copies(Warp& warp, const Inst& inst, Mask lanes) {
+  u32 time = warp.launch->races ? warp.launch->races->mark_copies(warp) : 0;
   for (int lane : Bits{lanes}) {
     u32 address = mbarrier_address(warp, inst, lane);
-    MBarrier& m = mbarrier_at(warp, inst, lane, address);
+    MBarrier& m = mbarrier_at(warp, inst, 1u << lane, address);
     CopyQueue& queue = queue_of(warp, warp.thread(lane));
     m.pending += inst.mode;
-    m.late_arrivals.push_back({warp.thread(lane), queue.landed + queue.copies.size()});
+    m.late_arrivals.push_back({warp.thread(lane), queue.landed + queue.copies.size(), time});
     ++warp.launch->progress;
   }
 }
@@ -173,7 +186,8 @@ void land_phase(Warp& warp, u32 address, MBarrier& m) {
   size_t arrivals = m.pending;
   if (m.late_arrivals.size() < arrivals || (!arrivals && m.copies.empty())) return;
   for (size_t i = 0; i < arrivals; ++i) {
-    auto [thread, copies] = m.late_arrivals[i];
+    auto [thread, copies, time] = m.late_arrivals[i];
+    if (auto& races = warp.launch->races) races->copies_arrive(*warp.block, thread, time, address);
     CopyQueue& queue = queue_of(warp, thread);
     land_oldest(warp, queue, copies - std::min(copies, queue.landed));
   }
@@ -202,12 +216,15 @@ void mbarrier_test(Warp& warp, const Inst& inst, Mask lanes) {
       same |= Mask((bases[lane] == bases[lead]) & (values[lane] == values[lead])) << lane;
     same &= lanes, lanes &= ~same;
 
-    MBarrier& m = mbarrier_at(warp, inst, lead, address);
+    MBarrier& m = mbarrier_at(warp, inst, same, address);
     bool done = (m.phase & 1) != parity;
     if (!done) land_phase(warp, address, m);
     if (!patient) done = (m.phase & 1) != parity;
     produce(warp, inst, 0, same, [&](int) { return u32(done); });
-    if (!done) warp.poll(inst, window_of(Space::Shared) + address, m.phase);
+    if (!done)
+      warp.poll(inst, window_of(Space::Shared) + address, m.phase);
+    else if (auto& races = warp.launch->races)
+      races->pass_mbarrier(warp, inst, same, address);
   }
 }
 
@@ -226,9 +243,11 @@ void decode_mbarrier(Decoder& d) {
   if (int drop = d.take_one({"arrive", "arrive_drop"}); drop >= 0) {
     u32 mode = kArrive | drop * kDrop | d.take("expect_tx") * kExpect;
     d.take("noComplete");
-    emit_on_mbarrier(d, mbarrier_signal, true, d.arg_count() > 2 ? d.source(2) : d.literal(1), Order::Release).mode = mode;
+    emit_on_mbarrier(d, mbarrier_signal, true, d.arg_count() > 2 ? d.source(2) : d.literal(1), Order::Release)
+        .mode = mode;
   } else if (int complete = d.take_one({"expect_tx", "complete_tx"}); complete >= 0) {
-    emit_on_mbarrier(d, mbarrier_signal, false, d.source(1), Order::Relaxed).mode = complete ? kComplete : kExpect;
+    emit_on_mbarrier(d, mbarrier_signal, false, d.source(1), Order::Relaxed).mode =
+        complete ? kComplete : kExpect;
   } else if (d.take_one({"test_wait", "try_wait"}) >= 0) {
     d.take("parity");
     emit_on_mbarrier(d, mbarrier_test, true, d.source(2), Order::Acquire).flow = Flow::Poll;
@@ -249,7 +268,8 @@ void decode_bulk(Decoder& d) {
     return;
   }
   d.need_one({"mbarrier::complete_tx::bytes"}), d.need_one({"shared::cluster", "shared::cta"});
-  auto to = d.pointer(0, Space::Shared), from = d.pointer(1, Space::Global), signal = d.pointer(3, Space::Shared);
+  auto to = d.pointer(0, Space::Shared), from = d.pointer(1, Space::Global),
+       signal = d.pointer(3, Space::Shared);
   Inst& inst = d.emit(copy_bulk, {}, {to.base, from.base, d.source(2), signal.base});
   inst.space = Space::Shared;
   inst.address[0] = to.at(0), inst.address[1] = from.at(1), inst.address[2] = signal.at(3);

@@ -65,7 +65,8 @@ u32 nth_set_bit(u32 mask, u32 base, s32 offset) {
 
 Handler funnel_shift(Decoder& d) {
   bool left = d.need_one({"r", "l"}), clamp = d.need_one({"wrap", "clamp"});
-  if (left && clamp) return lanewise([](u32 a, u32 b, u32 n) { return u32((u64(b) << 32 | a) << std::min(n, 32u) >> 32); });
+  if (left && clamp)
+    return lanewise([](u32 a, u32 b, u32 n) { return u32((u64(b) << 32 | a) << std::min(n, 32u) >> 32); });
   if (left) return lanewise([](u32 a, u32 b, u32 n) { return u32((u64(b) << 32 | a) << (n & 31) >> 32); });
   if (clamp) return lanewise([](u32 a, u32 b, u32 n) { return u32((u64(b) << 32 | a) >> std::min(n, 32u)); });
   return lanewise([](u32 a, u32 b, u32 n) { return u32((u64(b) << 32 | a) >> (n & 31)); });
@@ -77,7 +78,8 @@ Handler of_width(std::string_view op, Type type) {
     if (op == "or") return lanewise([](T a, T b) { return a | b; });
     if (op == "xor") return lanewise([](T a, T b) { return a ^ b; });
     if (op == "not") return lanewise([](T a) { return ~a; });
-    if (op == "shl") return lanewise([](T a, u32 n) { return T(a << n % (8 * u32(sizeof a)) & -T(n < 8 * sizeof a)); });
+    if (op == "shl")
+      return lanewise([](T a, u32 n) { return T(a << n % (8 * u32(sizeof a)) & -T(n < 8 * sizeof a)); });
     if (op == "popc") return lanewise([](T a) { return std::popcount(a); });
     if (op == "clz") return lanewise([](T a) { return std::countl_zero(a); });
     if (op == "brev") return lanewise([](T a) { return reverse(a); });
@@ -90,7 +92,8 @@ Handler of_integer(Decoder& d, Type type) {
   return for_integer(type, [&]<class T>(T) -> Handler {
     constexpr u32 kTop = 8 * sizeof(T) - 1;
     if (d.opcode == "shr")
-      return lanewise([](T a, u32 n) { return T(a >> (n < kTop ? n : kTop) & -T(std::is_signed_v<T> || n <= kTop)); });
+      return lanewise(
+          [](T a, u32 n) { return T(a >> (n < kTop ? n : kTop) & -T(std::is_signed_v<T> || n <= kTop)); });
     if (d.opcode == "cnot") return lanewise([](T a) { return T(!a); });
     if (d.opcode == "bfe") return lanewise([](T a, u32 at, u32 n) { return extract_field(a, at, n); });
     if (d.opcode == "bfind" && d.take("shiftamt"))

@@ -10,7 +10,8 @@ enum Outcome : u32 { kLess = 1, kEqual = 2, kGreater = 4, kUnordered = 8 };
 u32 take_comparison(Decoder& d) {
   constexpr u32 kUnsigned[] = {kLess, kLess | kEqual, kGreater, kGreater | kEqual};
   if (int i = d.take_one({"lo", "ls", "hi", "hs"}); i >= 0) return kUnsigned[i];
-  return 1 + d.need_one({"lt", "eq", "le", "gt", "ne", "ge", "num", "nan", "ltu", "equ", "leu", "gtu", "neu", "geu"});
+  return 1 + d.need_one({"lt", "eq", "le", "gt", "ne", "ge", "num", "nan", "ltu", "equ", "leu", "gtu", "neu",
+                         "geu"});
 }
 
 template <class T>
@@ -18,7 +19,8 @@ void compare(Warp& warp, const Inst& inst, Mask lanes) {
   const u32 *left = warp.cells(inst.op[1]), *right = warp.cells(inst.op[2]), accepted = inst.mode;
   produce(warp, inst, 0, lanes, [&](int lane) {
     T a = get<T>(left, lane), b = get<T>(right, lane);
-    u32 outcome = (a < b) * kLess | (a == b) * kEqual | (a > b) * kGreater | ((a != a) | (b != b)) * kUnordered;
+    u32 outcome =
+        (a < b) * kLess | (a == b) * kEqual | (a > b) * kGreater | ((a != a) | (b != b)) * kUnordered;
     return u32((outcome & accepted) != 0);
   });
 }

@@ -51,7 +51,8 @@ u32 narrow(double x, u32 options) {
 
 Handler from_double(Type to) {
   if (to.kind == Type::BFloat) return lanewise([](double x, u32 o) { return narrow<kBrain>(x, o); });
-  if (to.kind == Type::TensorFloat) return lanewise([](double x, u32 o) { return narrow<kTensor>(x, o) << 13; });
+  if (to.kind == Type::TensorFloat)
+    return lanewise([](double x, u32 o) { return narrow<kTensor>(x, o) << 13; });
   if (to.bits == 16) return lanewise([](double x, u32 o) { return narrow<kHalf>(x, o); });
   if (to.bits == 32) return lanewise([](double x, u32 o) { return narrow<kSingle>(x, o); });
   return lanewise([](double x, u32 o) { return o & kSaturate ? (x > 0 ? std::min(x, 1.0) : 0) : x; });
@@ -61,18 +62,25 @@ void integer_to_integer(Decoder& d, Type to, Type from) {
   Operand value = d.source(1);
   if (!d.take("sat")) {  // the narrower type decides the value; extending it further changes nothing
     if (to.bits <= from.bits) {
-      d.emit(for_any_integer(to, []<class T>(T) { return lanewise([](T a) { return a; }); }), {d.result(0)}, {value});
+      d.emit(for_any_integer(to, []<class T>(T) { return lanewise([](T a) { return a; }); }), {d.result(0)},
+             {value});
     } else if (to.bits >= 32) {
-      d.emit(for_any_integer(from, [&]<class T>(T) {
-        return to.bits == 64 ? lanewise([](T a) { return u64(a); }) : lanewise([](T a) { return u32(a); });
-      }), {d.result(0)}, {value});
+      d.emit(for_any_integer(from,
+                             [&]<class T>(T) {
+                               return to.bits == 64 ? lanewise([](T a) { return u64(a); })
+                                                    : lanewise([](T a) { return u32(a); });
+                             }),
+             {d.result(0)}, {value});
     } else {
-      value = step(d, for_any_integer(from, []<class T>(T) { return lanewise([](T a) { return a; }); }), {value});
-      d.emit(for_any_integer(to, []<class T>(T) { return lanewise([](T a) { return a; }); }), {d.result(0)}, {value});
+      value =
+          step(d, for_any_integer(from, []<class T>(T) { return lanewise([](T a) { return a; }); }), {value});
+      d.emit(for_any_integer(to, []<class T>(T) { return lanewise([](T a) { return a; }); }), {d.result(0)},
+             {value});
     }
     return;
   }
-  value = step(d, for_any_integer(from, []<class T>(T) { return lanewise([](T a) { return u64(a); }); }), {value});
+  value = step(d, for_any_integer(from, []<class T>(T) { return lanewise([](T a) { return u64(a); }); }),
+               {value});
   Handler clamp = for_any_integer(to, []<class T>(T) {
     return lanewise([](u64 a, bool is_signed) {
       using Limits = std::numeric_limits<T>;
@@ -91,7 +99,10 @@ Handler double_to_integer(Type to) {
   return for_any_integer(to, []<class T>(T) {
     return lanewise([](double x) {
       using Limits = std::numeric_limits<T>;
-      return x != x ? T(0) : x <= Limits::min() ? Limits::min() : x >= double(Limits::max()) ? Limits::max() : T(x);
+      return x != x                       ? T(0)
+             : x <= Limits::min()         ? Limits::min()
+             : x >= double(Limits::max()) ? Limits::max()
+                                          : T(x);
     });
   });
 }
@@ -99,12 +110,13 @@ Handler double_to_integer(Type to) {
 // The common conversions, each as one step. False if this is not one of them.
 bool emit_direct(Decoder& d, Type to, Type from, Rounding rounding) {
   if (!from.is_float() && (to == kF32 || to == kF64)) {
-    apply_rounding(d.emit_simple(to == kF32 ? integer_to<float>(from) : integer_to<double>(from), from), rounding);
+    apply_rounding(d.emit_simple(to == kF32 ? integer_to<float>(from) : integer_to<double>(from), from),
+                   rounding);
   } else if (from == kF16 && to == kF32) {
     d.emit_simple(half_to_single, from);
   } else if (from == kF32 && to.is_float() && to.bits == 16 && rounding == kNearest) {
-    d.emit(to.kind == Type::BFloat ? singles_to_pair<pack_brains> : singles_to_pair<pack_halves>, {d.result(0)},
-           {to.pair ? d.source(1, from) : d.literal(0), d.source(1 + to.pair, from)});
+    d.emit(to.kind == Type::BFloat ? singles_to_pair<pack_brains> : singles_to_pair<pack_halves>,
+           {d.result(0)}, {to.pair ? d.source(1, from) : d.literal(0), d.source(1 + to.pair, from)});
   } else {
     return false;
   }
@@ -141,7 +153,8 @@ bool decode_convert(Decoder& d) {
   // All others go through f64.
   auto exact = [&](size_t index) {
     Operand value = d.source(index, from);
-    value = from.is_float() ? widen_to_double(d, value, from, flush) : step(d, integer_to<double>(from), {value});
+    value =
+        from.is_float() ? widen_to_double(d, value, from, flush) : step(d, integer_to<double>(from), {value});
     if (integral < 0) return value;
     return step(d, lanewise([](double x, u32 mode) { return round_to_integer(x, Rounding(mode)); }),
                 {value, d.literal(integral)});
@@ -151,7 +164,8 @@ bool decode_convert(Decoder& d) {
     d.emit(double_to_integer(to), {d.result(0)}, {exact(1)});
     d.extend(d.arg(0), to);
   } else if (to.pair) {
-    Operand high = step(d, from_double(to), {exact(1), mode}), low = step(d, from_double(to), {exact(2), mode});
+    Operand high = step(d, from_double(to), {exact(1), mode}),
+            low = step(d, from_double(to), {exact(2), mode});
     d.emit(lanewise([](u32 a, u32 b) { return a << 16 | b; }), {d.result(0)}, {high, low});
   } else {
     d.emit(from_double(to), {d.result(0)}, {exact(1), mode});

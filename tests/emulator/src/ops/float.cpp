@@ -10,8 +10,8 @@ namespace {
 enum Option : u32 { kFlush = 1, kSaturate = 2, kRelu = 4 };
 constexpr u32 kRoundingShift = 8;
 
-// How the planes of a type become values to compute with. A scalar 16-bit operation runs as a pair whose upper
-// result nobody reads.
+// How the planes of a type become values to compute with. A scalar 16-bit operation runs as a pair whose
+// upper result nobody reads.
 template <class T>
 struct Native {
   using Value = T;
@@ -31,7 +31,9 @@ struct Pairs {
   static constexpr int kCount = 2 * kLanes;
   static constexpr float kLeastNormal = kIsBrain ? 0x1p-126f : 0x1p-14f;
   static void load(const u32* cells, float* out) { (kIsBrain ? unpack_brains : unpack_halves)(cells, out); }
-  static void store(const float* values, u32* cells) { (kIsBrain ? pack_brains : pack_halves)(values, cells); }
+  static void store(const float* values, u32* cells) {
+    (kIsBrain ? pack_brains : pack_halves)(values, cells);
+  }
 };
 
 template <class L>
@@ -67,7 +69,8 @@ Handler for_float(Type type, F) {
   return type.bits == 32 ? arithmetic<Native<float>, F, I...> : arithmetic<Native<double>, F, I...>;
 }
 
-// The product of 16-bit floats is exact in f32. The sum is rounded to odd, so that rounding again is harmless.
+// The product of 16-bit floats is exact in f32. The sum is rounded to odd, so that rounding again is
+// harmless.
 float narrow_fma(float a, float b, float c) {
   float product = a * b, sum = product + c, part = sum - product;
   float error = (product - (sum - part)) + (c - part);
@@ -90,20 +93,24 @@ Handler approximate(std::string_view op, Type type) {
   if (op == "div")
     return for_float<0, 1>(type, []<class T>(T a, T b) { return perturb<T>(double(a) / b, 0x1.8p-24); });
   if (op == "rcp") return for_float<0>(type, []<class T>(T a) { return perturb<T>(1.0 / a, 0x1p-25); });
-  if (op == "sqrt") return for_float<0>(type, []<class T>(T a) { return perturb<T>(sqrt(double(a)), 0x1p-24); });
+  if (op == "sqrt")
+    return for_float<0>(type, []<class T>(T a) { return perturb<T>(sqrt(double(a)), 0x1p-24); });
   if (op == "rsqrt")
     return for_float<0>(type, []<class T>(T a) { return perturb<T>(1 / sqrt(double(a)), 0x1p-24); });
-  if (op == "ex2") return for_float<0>(type, []<class T>(T a) { return perturb<T>(exp2(double(a)), 0x1.8p-24); });
+  if (op == "ex2")
+    return for_float<0>(type, []<class T>(T a) { return perturb<T>(exp2(double(a)), 0x1.8p-24); });
   if (op == "lg2")
     return for_float<0>(type, []<class T>(T a) {
-      return a > 0.5 && a < 2 ? perturb<T>(log2(double(a)), 0, 0x1p-23) : perturb<T>(log2(double(a)), 0x1p-23);
+      return a > 0.5 && a < 2 ? perturb<T>(log2(double(a)), 0, 0x1p-23)
+                              : perturb<T>(log2(double(a)), 0x1p-23);
     });
-  if (op == "sin") return for_float<0>(type, []<class T>(T a) { return perturb<T>(sin(double(a)), 0, 0x1p-21); });
-  if (op == "cos") return for_float<0>(type, []<class T>(T a) { return perturb<T>(cos(double(a)), 0, 0x1p-21); });
+  if (op == "sin")
+    return for_float<0>(type, []<class T>(T a) { return perturb<T>(sin(double(a)), 0, 0x1p-21); });
+  if (op == "cos")
+    return for_float<0>(type, []<class T>(T a) { return perturb<T>(cos(double(a)), 0, 0x1p-21); });
   if (op == "tanh")
-    return for_float<0>(type, []<class T>(T a) {
-      return std::clamp<T>(perturb<T>(tanh(double(a)), 0x1p-12), -1, 1);
-    });
+    return for_float<0>(
+        type, []<class T>(T a) { return std::clamp<T>(perturb<T>(tanh(double(a)), 0x1p-12), -1, 1); });
   return nullptr;
 }
 
@@ -124,12 +131,14 @@ Handler exact(Decoder& d, Type type) {
   if (op == "abs") return for_float<0>(type, [](auto a) { return std::abs(a); });
   if (op == "copysign") return for_float<0, 1>(type, [](auto a, auto b) { return std::copysign(b, a); });
   if (op == "fma" || op == "mad") {
-    if (type.bits == 16) return for_float<0, 1, 2>(type, [](auto a, auto b, auto c) { return narrow_fma(a, b, c); });
+    if (type.bits == 16)
+      return for_float<0, 1, 2>(type, [](auto a, auto b, auto c) { return narrow_fma(a, b, c); });
     return for_float<0, 1, 2>(type, [](auto a, auto b, auto c) { return std::fma(a, b, c); });
   }
   if ((op != "min" && op != "max") || d.arg_count() != 3) return nullptr;
   if (d.take("NaN")) {
-    if (op == "min") return for_float<0, 1>(type, [](auto a, auto b) { return a != a || b != b ? NAN : minimum(a, b); });
+    if (op == "min")
+      return for_float<0, 1>(type, [](auto a, auto b) { return a != a || b != b ? NAN : minimum(a, b); });
     return for_float<0, 1>(type, [](auto a, auto b) { return a != a || b != b ? NAN : -minimum(-a, -b); });
   }
   if (op == "min") return for_float<0, 1>(type, [](auto a, auto b) { return minimum(a, b); });

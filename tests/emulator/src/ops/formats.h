@@ -13,11 +13,16 @@ enum Rounding : u32 { kNearest, kTowardZero, kDown, kUp, kNearestAway };
 
 inline double round_to_integer(double x, Rounding rounding) {
   switch (rounding) {
-    case kTowardZero: return std::trunc(x);
-    case kDown: return std::floor(x);
-    case kUp: return std::ceil(x);
-    case kNearestAway: return std::round(x);
-    default: return std::nearbyint(x);
+    case kTowardZero:
+      return std::trunc(x);
+    case kDown:
+      return std::floor(x);
+    case kUp:
+      return std::ceil(x);
+    case kNearestAway:
+      return std::round(x);
+    default:
+      return std::nearbyint(x);
   }
 }
 
@@ -56,7 +61,8 @@ constexpr Format kHalf{5, 10}, kBrain{8, 7}, kSingle{8, 23}, kTensor{8, 10};
 inline void unpack_halves(const u32* cells, float* out) {
 #if defined(__F16C__)
   for (int i = 0; i < kLanes; i += 4)
-    _mm256_storeu_ps(out + 2 * i, _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(cells + i))));
+    _mm256_storeu_ps(out + 2 * i,
+                     _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(cells + i))));
 #else
   static const auto* table = [] {
     auto* values = new float[1 << 16];
@@ -73,7 +79,8 @@ inline void pack_halves(const float* values, u32* cells) {
     _mm_storeu_si128(reinterpret_cast<__m128i*>(cells + i),
                      _mm256_cvtps_ph(_mm256_loadu_ps(values + 2 * i), _MM_FROUND_TO_NEAREST_INT));
 #else
-  for (int i = 0; i < kLanes; ++i) cells[i] = kHalf.encode(values[2 * i]) | kHalf.encode(values[2 * i + 1]) << 16;
+  for (int i = 0; i < kLanes; ++i)
+    cells[i] = kHalf.encode(values[2 * i]) | kHalf.encode(values[2 * i + 1]) << 16;
 #endif
 }
 
@@ -95,5 +102,6 @@ inline void pack_brains(const float* values, u32* cells) {
 // Makes `inst` compute under a rounding mode other than to nearest.
 void apply_rounding(Inst& inst, Rounding rounding);
 
-// Emits the exact conversion of a scalar float to f64, after flushing it if it is a subnormal f32 and `flush`.
+// Emits the exact conversion of a scalar float to f64, after flushing it if it is a subnormal f32 and
+// `flush`.
 Operand widen_to_double(Decoder& d, Operand value, Type type, bool flush);

@@ -4,10 +4,10 @@
 namespace {
 
 template <class T>
-using Wider = std::conditional_t<
-    sizeof(T) == 8, std::conditional_t<std::is_signed_v<T>, __int128, unsigned __int128>,
-    std::conditional_t<sizeof(T) == 4, std::conditional_t<std::is_signed_v<T>, s64, u64>,
-                       std::conditional_t<std::is_signed_v<T>, s32, u32>>>;
+using Wider =
+    std::conditional_t<sizeof(T) == 8, std::conditional_t<std::is_signed_v<T>, __int128, unsigned __int128>,
+                       std::conditional_t<sizeof(T) == 4, std::conditional_t<std::is_signed_v<T>, s64, u64>,
+                                          std::conditional_t<std::is_signed_v<T>, s32, u32>>>;
 
 // mul is mad with an addend of zero.
 void decode_multiply(Decoder& d, Type type) {
@@ -23,8 +23,10 @@ void decode_multiply(Decoder& d, Type type) {
       break;
     case 2:
       run = for_integer(type, []<class T>(T) -> Handler {
-        if constexpr (sizeof(T) == 8) return nullptr;
-        else return lanewise([](T a, T b, Wider<T> c) { return Wider<T>(a) * b + c; });
+        if constexpr (sizeof(T) == 8)
+          return nullptr;
+        else
+          return lanewise([](T a, T b, Wider<T> c) { return Wider<T>(a) * b + c; });
       });
   }
   if (!run) d.refuse();
@@ -64,8 +66,10 @@ Handler simple(Decoder& d, Type type) {
   std::string_view op = d.opcode;
   if (op == "add" && d.take("sat")) return lanewise([](s32 a, s32 b) { return saturate(s64(a) + b); });
   if (op == "sub" && d.take("sat")) return lanewise([](s32 a, s32 b) { return saturate(s64(a) - b); });
-  if (op == "add") return for_width(type, []<class T>(T) { return lanewise([](T a, T b) { return a + b; }); });
-  if (op == "sub") return for_width(type, []<class T>(T) { return lanewise([](T a, T b) { return a - b; }); });
+  if (op == "add")
+    return for_width(type, []<class T>(T) { return lanewise([](T a, T b) { return a + b; }); });
+  if (op == "sub")
+    return for_width(type, []<class T>(T) { return lanewise([](T a, T b) { return a - b; }); });
   if (op == "neg") return for_width(type, []<class T>(T) { return lanewise([](T a) { return -a; }); });
   return for_integer(type, [&]<class T>(T) {
     if (op == "abs") return lanewise([](T a) { return T(a < 0 ? -a : a); });
@@ -74,7 +78,8 @@ Handler simple(Decoder& d, Type type) {
     if (op == "sad") return lanewise([](T a, T b, T c) { return T(c + (a < b ? b - a : a - b)); });
     // Division by zero is unspecified and does not trap.
     constexpr bool kSigned = std::is_signed_v<T>;
-    if (op == "div") return lanewise([](T a, T b) { return T(!b ? -1 : kSigned && b == T(-1) ? -a : a / b); });
+    if (op == "div")
+      return lanewise([](T a, T b) { return T(!b ? -1 : kSigned && b == T(-1) ? -a : a / b); });
     return lanewise([](T a, T b) { return T(!b ? -1 : kSigned && b == T(-1) ? 0 : a % b); });
   });
 }

@@ -9,10 +9,14 @@
 
 template <class T>
 inline T get(const u32* cells, int lane) {
-  if constexpr (std::is_same_v<T, bool>) return cells[lane] & 1;
-  else if constexpr (sizeof(T) == 8) return std::bit_cast<T>(u64(cells[kLanes + lane]) << 32 | cells[lane]);
-  else if constexpr (sizeof(T) == 4) return std::bit_cast<T>(cells[lane]);
-  else return T(cells[lane]);
+  if constexpr (std::is_same_v<T, bool>)
+    return cells[lane] & 1;
+  else if constexpr (sizeof(T) == 8)
+    return std::bit_cast<T>(u64(cells[kLanes + lane]) << 32 | cells[lane]);
+  else if constexpr (sizeof(T) == 4)
+    return std::bit_cast<T>(cells[lane]);
+  else
+    return T(cells[lane]);
 }
 
 template <class T>

@@ -1,7 +1,7 @@
 // Tensor-core products and their fragment loads.
 //
-// Every fragment register is an 8-row tile: lane 4r + q holds quarter q of row r. So a register's plane, read as
-// plain memory, is that tile in row-major order.
+// Every fragment register is an 8-row tile: lane 4r + q holds quarter q of row r. So a register's plane, read
+// as plain memory, is that tile in row-major order.
 //
 //   A: register i is rows 8 (i % 2) onward (m16), and the (i / 2)th slice of K
 //   B: register i is the 8 columns as rows, and the ith slice of K
@@ -53,14 +53,16 @@ void require_whole_warp(const Warp& warp, const Inst& inst, Mask lanes) {
                format("a matrix instruction needs all 32 lanes, but only 0x%08x are alive", lanes));
 }
 
-// Operands: D, A, B, C. The products are summed in f32 before C is added; the hardware's sum is a little wider.
+// Operands: D, A, B, C. The products are summed in f32 before C is added; the hardware's sum is a little
+// wider.
 template <class In, int kTiles, int kSlices>
 void mma(Warp& warp, const Inst& inst, Mask lanes) {
   using T = typename In::Value;
   typedef T Row __attribute__((vector_size(8 * sizeof(T))));
   require_whole_warp(warp, inst, lanes);
   ++inst.counts.mma_instructions, ++warp.launch->progress;
-  const Operand *a_regs = &inst.op[inst.results], *b_regs = a_regs + kTiles * kSlices, *c_regs = b_regs + kSlices;
+  const Operand *a_regs = &inst.op[inst.results], *b_regs = a_regs + kTiles * kSlices,
+                *c_regs = b_regs + kSlices;
 
   alignas(64) T tile[8 * In::kRow], sums[kTiles][64];
   Row b[kSlices][In::kRow];
@@ -84,10 +86,12 @@ void mma(Warp& warp, const Inst& inst, Mask lanes) {
       if (inst.mode & kHalfC) unpack_halves(warp.cells(c_regs[t]), c);
     if (!(inst.mode & kHalfC)) {
       const u32 *even = warp.cells(c_regs[2 * t]), *odd = warp.cells(c_regs[2 * t + 1]);
-      for (int lane = 0; lane < kLanes; ++lane) c[2 * lane] = get<T>(even, lane), c[2 * lane + 1] = get<T>(odd, lane);
+      for (int lane = 0; lane < kLanes; ++lane)
+        c[2 * lane] = get<T>(even, lane), c[2 * lane + 1] = get<T>(odd, lane);
     }
     if (inst.mode & kSaturate) {
-      for (int i = 0; i < 64; ++i) sums[t][i] = std::clamp<s64>(s64(sums[t][i]) + s64(c[i]), INT32_MIN, INT32_MAX);
+      for (int i = 0; i < 64; ++i)
+        sums[t][i] = std::clamp<s64>(s64(sums[t][i]) + s64(c[i]), INT32_MIN, INT32_MAX);
     } else {
       for (int i = 0; i < 64; ++i) sums[t][i] += c[i];
     }
@@ -96,7 +100,8 @@ void mma(Warp& warp, const Inst& inst, Mask lanes) {
     if constexpr (std::is_same_v<T, float>)
       if (inst.mode & kHalfD) pack_halves(sums[t], warp.cells(inst.op[t]));
     if (inst.mode & kHalfD) continue;
-    for (int i = 0; i < 2; ++i) produce(warp, inst, 2 * t + i, lanes, [&](int lane) { return sums[t][2 * lane + i]; });
+    for (int i = 0; i < 2; ++i)
+      produce(warp, inst, 2 * t + i, lanes, [&](int lane) { return sums[t][2 * lane + i]; });
   }
 }
 
@@ -106,7 +111,8 @@ Handler mma_of_shape(int m, int k) {
   return k == In::kRow ? mma<In, 2, 1> : k == 2 * In::kRow ? mma<In, 2, 2> : nullptr;
 }
 
-Inst& emit_aligned(Decoder& d, Handler run, const std::vector<Operand>& results, const std::vector<Operand>& sources) {
+Inst& emit_aligned(Decoder& d, Handler run, const std::vector<Operand>& results,
+                   const std::vector<Operand>& sources) {
   d.need_one({"sync"}), d.need_one({"aligned"});
   if (!run) d.refuse();
   Inst& inst = d.emit(run, results, sources);
@@ -115,8 +121,10 @@ Inst& emit_aligned(Decoder& d, Handler run, const std::vector<Operand>& results,
 }
 
 void decode_mma(Decoder& d) {
-  constexpr std::pair<int, int> kShapes[] = {{16, 4}, {16, 8}, {16, 16}, {16, 32}, {16, 64}, {8, 16}, {8, 32}};
-  auto [m, k] = kShapes[d.need_one({"m16n8k4", "m16n8k8", "m16n8k16", "m16n8k32", "m16n8k64", "m8n8k16", "m8n8k32"})];
+  constexpr std::pair<int, int> kShapes[] = {{16, 4},  {16, 8}, {16, 16}, {16, 32},
+                                             {16, 64}, {8, 16}, {8, 32}};
+  auto [m, k] =
+      kShapes[d.need_one({"m16n8k4", "m16n8k8", "m16n8k16", "m16n8k32", "m16n8k64", "m8n8k16", "m8n8k32"})];
   d.need_one({"row"}), d.need_one({"col"});
   Type out = d.take_type(), a = d.take_type(), b = d.take_type(), c = d.take_type();
   Handler run = a == kF16                     ? mma_of_shape<Halves>(m, k)
@@ -129,7 +137,8 @@ void decode_mma(Decoder& d) {
   for (const Arg& element : d.elements(0)) results.push_back(d.result(element));
   for (size_t i = 1; i <= 3; ++i)
     for (const Arg& element : d.elements(i)) sources.push_back(d.source(element, i == 3 ? c : kU32));
-  emit_aligned(d, run, results, sources).mode = (a.kind == Type::Signed) * kSignedA | (b.kind == Type::Signed) * kSignedB |
+  emit_aligned(d, run, results, sources).mode =
+      (a.kind == Type::Signed) * kSignedA | (b.kind == Type::Signed) * kSignedB |
       d.take("satfinite") * kSaturate | (c == kF16) * kHalfC | (out == kF16) * kHalfD;
 }
 
@@ -140,7 +149,8 @@ void transpose(u16 (&tile)[8][8]) {
 
 constexpr u32 kRowBytes = 16, kTransposed = 8;  // the rest of the mode is the number of tiles
 
-// ldmatrix and stmatrix. Operands: the tiles, then the address. Lane 8t + r gives the address of tile t's row r.
+// ldmatrix and stmatrix. Operands: the tiles, then the address. Lane 8t + r gives the address of tile t's row
+// r.
 template <Use kUse>
 void move_tiles(Warp& warp, const Inst& inst, Mask lanes) {
   require_whole_warp(warp, inst, lanes);
@@ -150,14 +160,18 @@ void move_tiles(Warp& warp, const Inst& inst, Mask lanes) {
   if (access.shared != rows)
     warp.fault(inst, first_lane(rows & ~access.shared), CUDA_ERROR_ILLEGAL_ADDRESS, "out of bounds",
                "a matrix row must be in shared memory");
-  access.count(warp, inst, kRowBytes, kUse);
+  access.record(warp, inst, kRowBytes, kRowBytes, kUse);
   for (u32 t = 0; t < tiles; ++t) {
     u16 tile[8][8];
-    if (kUse == Use::Write) memcpy(tile, warp.cells(inst.op[t]), sizeof tile);
-    else for (int row = 0; row < 8; ++row) memcpy(tile[row], access.host[8 * t + row], kRowBytes);
+    if (kUse == Use::Write)
+      memcpy(tile, warp.cells(inst.op[t]), sizeof tile);
+    else
+      for (int row = 0; row < 8; ++row) memcpy(tile[row], access.host[8 * t + row], kRowBytes);
     if (inst.mode & kTransposed) transpose(tile);
-    if (kUse == Use::Read) memcpy(warp.cells(inst.op[t]), tile, sizeof tile);
-    else for (int row = 0; row < 8; ++row) memcpy(access.host[8 * t + row], tile[row], kRowBytes);
+    if (kUse == Use::Read)
+      memcpy(warp.cells(inst.op[t]), tile, sizeof tile);
+    else
+      for (int row = 0; row < 8; ++row) memcpy(access.host[8 * t + row], tile[row], kRowBytes);
   }
 }
 
@@ -165,7 +179,8 @@ void decode_tiles(Decoder& d, bool is_load) {
   d.need_one({"m8n8"}), d.need_one({"b16"}), d.need_one({"x1", "x2", "x4"});
   Decoder::Pointer pointer = d.pointer(is_load, d.take_space());
   std::vector<Operand> tiles;
-  for (const Arg& element : d.elements(!is_load)) tiles.push_back(is_load ? d.result(element) : d.source(element));
+  for (const Arg& element : d.elements(!is_load))
+    tiles.push_back(is_load ? d.result(element) : d.source(element));
   u32 count = tiles.size();
   if (!is_load) tiles.push_back(pointer.base);
   Inst& inst = is_load ? emit_aligned(d, move_tiles<Use::Read>, tiles, {pointer.base})

@@ -12,12 +12,12 @@ T read(const char* host) {
   return *reinterpret_cast<const volatile T*>(host);  // one access, since the host may be writing it
 }
 
-// Operands: the elements, then the address.
+// Operands: the elements, then the address. The mode is the size of a scalar.
 template <class T, int kCount>
 void load(Warp& warp, const Inst& inst, Mask lanes) {
   constexpr u32 kBytes = sizeof(T) * kCount;
   Access access(warp, inst, lanes, kBytes, Use::Read);
-  access.count(warp, inst, kBytes, Use::Read);
+  access.record(warp, inst, kBytes, inst.mode, Use::Read);
   u32* out[kCount];
   for (int i = 0; i < kCount; ++i) out[i] = warp.cells(inst.op[i]);
   u64 seen = 0;
@@ -52,7 +52,8 @@ template <class T, int kCount>
 void store(Warp& warp, const Inst& inst, Mask lanes) {
   constexpr u32 kBytes = sizeof(T) * kCount;
   Access access(warp, inst, lanes, kBytes, Use::Write);
-  access.count(warp, inst, kBytes, Use::Write);
+  access.record(warp, inst, kBytes, inst.mode, Use::Write);
+  if (access.global || access.shared) warp.last_store = {&inst, lanes};
   std::atomic_thread_fence(std::memory_order_release);
   bool changed = false;
   for (int i = 0; i < kCount; ++i) {
@@ -77,7 +78,8 @@ Handler for_element(Type type, F make) {
 template <class T, int... kCounts>
 Handler transfer(bool is_load, size_t count) {
   Handler run = nullptr;
-  ((run = count == kCounts ? (is_load ? load<T, kCounts> : store<std::make_unsigned_t<T>, kCounts>) : run), ...);
+  ((run = count == kCounts ? (is_load ? load<T, kCounts> : store<std::make_unsigned_t<T>, kCounts>) : run),
+   ...);
   return run;
 }
 
@@ -88,17 +90,20 @@ void decode_transfer(Decoder& d, bool is_load) {
   Type type = d.take_type();
   Decoder::Pointer pointer = d.pointer(is_load, d.take_space());
   std::vector<Arg> elements = type.bits == 128 ? d.halves(!is_load) : d.elements(!is_load);
+  u32 scalar_bytes = type.bits / 8 << type.pair;
   if (type.bits == 128) type = kU64;
   std::vector<Operand> values;
   for (const Arg& element : elements) values.push_back(is_load ? d.result(element) : d.source(element, type));
   size_t count = values.size();
-  bool uniform = is_load && count == 1 && pointer.space == Space::Param && pointer.base.bank == Operand::Literals;
+  bool uniform =
+      is_load && count == 1 && pointer.space == Space::Param && pointer.base.bank == Operand::Literals;
   Handler run = for_element(type, [&]<class T>(T) -> Handler {
     return uniform ? load_parameter<T> : transfer<T, 1, 2, 4, 8>(is_load, count);
   });
   if (!run) d.refuse();
   if (!is_load) values.push_back(pointer.base);
   Inst& inst = is_load ? d.emit(run, values, {pointer.base}) : d.emit(run, {}, values);
+  inst.mode = scalar_bytes;
   inst.space = pointer.space;
   inst.address[0] = pointer.at(count);
   ordering.apply(inst);
@@ -109,9 +114,15 @@ void decode_transfer(Decoder& d, bool is_load) {
 
 void fence(Warp& warp, const Inst& inst, Mask lanes) {
   std::atomic_thread_fence(std::memory_order_seq_cst);
+  if (auto& races = warp.launch->races) races->fence(warp, inst, lanes);
 }
 
 void proxy_fence(Warp& warp, const Inst& inst, Mask lanes) {
+  if (auto& races = warp.launch->races) races->proxy_fence(warp, lanes, inst.space);
+}
+
+void mbarrier_init_fence(Warp& warp, const Inst&, Mask lanes) {
+  if (auto& races = warp.launch->races) races->mbarrier_init_fence(warp, lanes);
 }
 
 void decode_fence(Decoder& d) {
@@ -121,8 +132,9 @@ void decode_fence(Decoder& d) {
     d.emit(proxy_fence, {}, {}).space = space;
     return;
   }
-  d.take_one({"sc", "gl", "mbarrier_init"});
-  Ordering::take(d, Order::AcqRel, Scope::Device).apply(d.emit(fence, {}, {}));
+  d.take_one({"sc", "gl"});
+  Handler run = d.take("mbarrier_init") ? mbarrier_init_fence : fence;
+  Ordering::take(d, Order::AcqRel, Scope::Device).apply(d.emit(run, {}, {}));
 }
 
 }  // namespace

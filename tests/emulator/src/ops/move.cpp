@@ -18,16 +18,20 @@ void read_clock(Warp& warp, const Inst& inst, Mask lanes) {
   produce(warp, inst, 0, lanes, [&](int) { return now; });
   auto polled = std::pair(warp.last_poll, warp.last_poll_address);
   warp.poll(inst, 0, 0);
-  if (polled.first) std::tie(warp.last_poll, warp.last_poll_address) = polled;  // it says more than a deadline
+  if (polled.first)
+    std::tie(warp.last_poll, warp.last_poll_address) = polled;  // it says more than a deadline
 }
 
 void pack(Warp& warp, const Inst& inst, Mask lanes) {
   u32 bits = inst.mode & 255, count = inst.mode >> 8;
   u64 mask = (u64(1) << bits) - 1, out[kLanes] = {};
   for (u32 i = 0; i < count; ++i)
-    for (int lane = 0; lane < kLanes; ++lane) out[lane] |= (warp.cells(inst.op[i + 1])[lane] & mask) << i * bits;
-  if (bits * count == 64) produce(warp, inst, 0, lanes, [&](int lane) { return out[lane]; });
-  else produce(warp, inst, 0, lanes, [&](int lane) { return u32(out[lane]); });
+    for (int lane = 0; lane < kLanes; ++lane)
+      out[lane] |= (warp.cells(inst.op[i + 1])[lane] & mask) << i * bits;
+  if (bits * count == 64)
+    produce(warp, inst, 0, lanes, [&](int lane) { return out[lane]; });
+  else
+    produce(warp, inst, 0, lanes, [&](int lane) { return u32(out[lane]); });
 }
 
 void decode_mov(Decoder& d, Type type) {
@@ -38,10 +42,12 @@ void decode_mov(Decoder& d, Type type) {
   } else if (from.size() > 1) {
     std::vector<Operand> parts;
     for (const Arg& part : from) parts.push_back(d.source(part));
-    Handler run = type.bits == 32 && parts.size() == 2 ? lanewise([](u16 a, u32 b) { return a | b << 16; }) : pack;
+    Handler run =
+        type.bits == 32 && parts.size() == 2 ? lanewise([](u16 a, u32 b) { return a | b << 16; }) : pack;
     d.emit(run, {d.result(0)}, parts).mode = type.bits / parts.size() | parts.size() << 8;
   } else if (to.size() > 1) {
-    Handler run = for_width(type, []<class T>(T) { return lanewise([](T a, u32 n) { return u32(a >> n); }); });
+    Handler run =
+        for_width(type, []<class T>(T) { return lanewise([](T a, u32 n) { return u32(a >> n); }); });
     for (size_t i = 0; i < to.size(); ++i)
       d.emit(run, {d.result(to[i])}, {d.source(1), d.literal(i * type.bits / to.size())});
   } else {
@@ -58,14 +64,18 @@ std::pair<Handler, u32> special_register(std::string_view name) {
   std::string_view stem = name.substr(0, name.find('.'));
   using W = const Warp&;
   if (stem == "%tid")
-    return {special([](W w, int l, u32 a) { return component(w.launch->block.unflatten(w.thread(l)), a); }), axis};
+    return {special([](W w, int l, u32 a) { return component(w.launch->block.unflatten(w.thread(l)), a); }),
+            axis};
   if (stem == "%ntid") return {special([](W w, int, u32 a) { return component(w.launch->block, a); }), axis};
   if (stem == "%ctaid" || stem == "%clusterid")
-    return {special([](W w, int, u32 a) { return component(w.launch->grid.unflatten(w.block->index), a); }), axis};
+    return {special([](W w, int, u32 a) { return component(w.launch->grid.unflatten(w.block->index), a); }),
+            axis};
   if (stem == "%nctaid" || stem == "%nclusterid")
     return {special([](W w, int, u32 a) { return component(w.launch->grid, a); }), axis};
-  if (stem == "%cluster_ctaid" || stem == "%cluster_ctarank") return {special([](W, int, u32) { return 0; }), 0};
-  if (stem == "%cluster_nctaid" || stem == "%cluster_nctarank") return {special([](W, int, u32) { return 1; }), 0};
+  if (stem == "%cluster_ctaid" || stem == "%cluster_ctarank")
+    return {special([](W, int, u32) { return 0; }), 0};
+  if (stem == "%cluster_nctaid" || stem == "%cluster_nctarank")
+    return {special([](W, int, u32) { return 1; }), 0};
   if (name == "%laneid") return {special([](W, int l, u32) { return l; }), 0};
   if (name == "%warpid") return {special([](W w, int, u32) { return w.index; }), 0};
   if (name == "%smid") return {special([](W w, int, u32) { return w.block->sm; }), 0};
@@ -75,7 +85,8 @@ std::pair<Handler, u32> special_register(std::string_view name) {
   if (name == "%lanemask_le") return {special([](W, int l, u32) { return (2u << l) - 1; }), 0};
   if (name == "%lanemask_gt") return {special([](W, int l, u32) { return -(2u << l); }), 0};
   if (name == "%lanemask_ge") return {special([](W, int l, u32) { return -(1u << l); }), 0};
-  if (name == "%dynamic_smem_size") return {special([](W w, int, u32) { return w.launch->dynamic_shared_bytes; }), 0};
+  if (name == "%dynamic_smem_size")
+    return {special([](W w, int, u32) { return w.launch->dynamic_shared_bytes; }), 0};
   // Cooperative groups find the driver's grid barrier through these two.
   if (name == "%envreg1") return {special([](W w, int, u32) { return w.launch->grid_workspace >> 32; }), 0};
   if (name == "%envreg2") return {special([](W w, int, u32) { return u32(w.launch->grid_workspace); }), 0};

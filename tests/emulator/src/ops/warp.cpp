@@ -34,7 +34,9 @@ void vote(Warp& warp, const Inst& inst, Mask lanes) {
   for (u32 lane = 0; lane < kLanes; ++lane) ayes |= (p[lane] & 1) << lane;
   produce(warp, inst, 0, lanes, [&](int lane) -> u32 {
     Mask voters = members[lane] & lanes, yes = ayes & voters;
-    return inst.mode == kBallot ? yes : inst.mode == kAny ? yes != 0 : yes == voters || (inst.mode == kUniform && !yes);
+    return inst.mode == kBallot ? yes
+           : inst.mode == kAny  ? yes != 0
+                                : yes == voters || (inst.mode == kUniform && !yes);
   });
 }
 
@@ -44,7 +46,8 @@ void match(Warp& warp, const Inst& inst, Mask lanes) {
   const u32 *a = warp.cells(inst.op[2]), *members = warp.cells(inst.op[3]);
   u32 equal[kLanes] = {}, all[kLanes] = {};
   for (int lane : Bits{lanes}) {
-    for (int other : Bits{members[lane] & lanes}) equal[lane] |= Mask(get<T>(a, lane) == get<T>(a, other)) << other;
+    for (int other : Bits{members[lane] & lanes})
+      equal[lane] |= Mask(get<T>(a, lane) == get<T>(a, other)) << other;
     all[lane] = equal[lane] == (members[lane] & lanes);
     if (inst.mode && !all[lane]) equal[lane] = 0;
   }
@@ -113,7 +116,8 @@ bool decode_warp(Decoder& d) {
     d.take_type();
     emit_collective(d, vote, false, kPred).mode = d.need_one({"all", "any", "uni", "ballot"});
   } else if (d.opcode == "match") {
-    emit_collective(d, d.take_type().bits == 64 ? match<u64> : match<u32>, true).mode = d.need_one({"any", "all"});
+    emit_collective(d, d.take_type().bits == 64 ? match<u64> : match<u32>, true).mode =
+        d.need_one({"any", "all"});
   } else if (d.opcode == "redux") {
     emit_collective(d, decode_reduction(d), false);
   } else if (d.opcode == "elect") {

@@ -33,7 +33,8 @@ struct Elf {
   const char* data;
 
   Elf64_Shdr header(int index) const {
-    return Cursor{data + Cursor{data}.read<Elf64_Ehdr>().e_shoff + index * sizeof(Elf64_Shdr)}.read<Elf64_Shdr>();
+    return Cursor{data + Cursor{data}.read<Elf64_Ehdr>().e_shoff + index * sizeof(Elf64_Shdr)}
+        .read<Elf64_Shdr>();
   }
   std::string_view section(std::string_view name) const {
     auto file = Cursor{data}.read<Elf64_Ehdr>();
@@ -111,12 +112,24 @@ std::vector<LineRow> line_table(const Elf& elf, const std::string& name) {
         if (extended == 0x90 && (caller = body.leb128())) caller += sequence;
       } else {
         switch (opcode) {
-          case 1: append(); break;
-          case 2: address.second += in.leb128() * step; break;
-          case 3: line += in.leb128(true); break;
-          case 4: file = in.leb128(); break;
-          case 8: address.second += (255 - opcode_base) / line_range * step; break;
-          case 9: address.second += in.read<u16>(); break;
+          case 1:
+            append();
+            break;
+          case 2:
+            address.second += in.leb128() * step;
+            break;
+          case 3:
+            line += in.leb128(true);
+            break;
+          case 4:
+            file = in.leb128();
+            break;
+          case 8:
+            address.second += (255 - opcode_base) / line_range * step;
+            break;
+          case 9:
+            address.second += in.read<u16>();
+            break;
           default:
             for (int i = 0; i < argument_counts[opcode - 1]; ++i) in.leb128();
         }
@@ -126,8 +139,8 @@ std::vector<LineRow> line_table(const Elf& elf, const std::string& name) {
   return rows;
 }
 
-// The embedded PTX has lost its .loc directives. But one table maps machine code to PTX lines and another maps
-// it to source lines, so joining them on the code address brings the source lines back.
+// The embedded PTX has lost its .loc directives. But one table maps machine code to PTX lines and another
+// maps it to source lines, so joining them on the code address brings the source lines back.
 SourceMap join_line_tables(const Elf& elf) {
   std::vector<LineRow> source = line_table(elf, ".debug_line");
   std::map<CodeAddress, u32> rows;

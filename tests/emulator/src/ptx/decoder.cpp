@@ -49,13 +49,22 @@ void Decoder::decode_body(const Function& function) {
         scopes.emplace_back();
         declare_labels(function.body, i);
         break;
-      case Statement::Close: scopes.pop_back(); break;
-      case Statement::Declaration: declare(s.variable, scopes.back()); break;
-      case Statement::Label: labels_[lookup(s.name).value] = kernel_.code.size(); break;
-      case Statement::Targets:
-        for (const Arg& label : s.args) kernel_.switches[lookup(s.name).value].push_back(lookup(label.name).value);
+      case Statement::Close:
+        scopes.pop_back();
         break;
-      case Statement::Instruction: decode_instruction(s); break;
+      case Statement::Declaration:
+        declare(s.variable, scopes.back());
+        break;
+      case Statement::Label:
+        labels_[lookup(s.name).value] = kernel_.code.size();
+        break;
+      case Statement::Targets:
+        for (const Arg& label : s.args)
+          kernel_.switches[lookup(s.name).value].push_back(lookup(label.name).value);
+        break;
+      case Statement::Instruction:
+        decode_instruction(s);
+        break;
     }
   }
 }
@@ -81,7 +90,8 @@ void Decoder::declare(const Variable& v, std::unordered_map<std::string, Symbol>
       scope[name] = {v.space, new_register(v.bytes > 4 ? 2 : 1).plane, v.type == kPred};
     }
   } else if (v.space == Space::Shared) {
-    scope[v.name] = {v.space, v.external ? kDynamicShared : kStaticShared + place(kernel_.static_shared_bytes, v)};
+    scope[v.name] = {v.space,
+                     v.external ? kDynamicShared : kStaticShared + place(kernel_.static_shared_bytes, v)};
   } else if (v.space == Space::Local || v.space == Space::Param) {  // a call's arguments live on the stack
     scope[v.name] = {Space::Local, place(kernel_.local_bytes, v)};
   } else {
@@ -194,14 +204,16 @@ Operand Decoder::temporary() { return new_register(2); }
 Operand Decoder::literal(u64 value) {
   auto [entry, added] = literals_.try_emplace(value, kernel_.literals.size());
   if (added)
-    for (u32 half : {u32(value), u32(value >> 32)}) std::ranges::fill(kernel_.literals.emplace_back().lane, half);
+    for (u32 half : {u32(value), u32(value >> 32)})
+      std::ranges::fill(kernel_.literals.emplace_back().lane, half);
   return {entry->second, Operand::Literals};
 }
 
 Operand Decoder::source(const Arg& arg, Type type) {
   if (arg.kind == Arg::Integer) return literal(type == kPred ? arg.value != 0 : arg.value);
   if (arg.kind == Arg::Single)
-    return literal(type == kF64 ? std::bit_cast<u64>(double(std::bit_cast<float>(u32(arg.value)))) : arg.value);
+    return literal(type == kF64 ? std::bit_cast<u64>(double(std::bit_cast<float>(u32(arg.value))))
+                                : arg.value);
   if (arg.kind == Arg::Double)
     return literal(type == kF32 ? std::bit_cast<u32>(float(std::bit_cast<double>(arg.value))) : arg.value);
   if (arg.kind != Arg::Name) refuse("a scalar operand is expected");
@@ -218,9 +230,12 @@ Operand Decoder::source(const Arg& arg, Type type) {
   Operand value{u32(symbol.value), Operand::Registers};
   if (!arg.negated && !arg.value) return value;
   Operand derived = temporary();
-  if (arg.negated) emit(lanewise([](u32 p) { return ~p & 1; }), {derived}, {value});
-  else if (is_wide(arg)) emit(lanewise([](u64 a, u64 b) { return a + b; }), {derived}, {value, literal(arg.value)});
-  else emit(lanewise([](u32 a, u32 b) { return a + b; }), {derived}, {value, literal(arg.value)});
+  if (arg.negated)
+    emit(lanewise([](u32 p) { return ~p & 1; }), {derived}, {value});
+  else if (is_wide(arg))
+    emit(lanewise([](u64 a, u64 b) { return a + b; }), {derived}, {value, literal(arg.value)});
+  else
+    emit(lanewise([](u32 a, u32 b) { return a + b; }), {derived}, {value, literal(arg.value)});
   return derived;
 }
 
@@ -267,7 +282,8 @@ Inst& Decoder::emit_simple(Handler run, Type type) {
 
 void Decoder::extend(const Arg& arg, Type type) {
   if (type.bits == 64 || !is_wide(arg)) return;
-  emit(type.kind == Type::Signed ? lanewise([](s32 a) { return s64(a); }) : lanewise([](u32 a) { return u64(a); }),
+  emit(type.kind == Type::Signed ? lanewise([](s32 a) { return s64(a); })
+                                 : lanewise([](u32 a) { return u64(a); }),
        {result(arg)}, {result(arg)});
 }
 
@@ -296,7 +312,8 @@ bool Decoder::emit_call(const std::string& name, const std::vector<Arg>& results
   if (frames_.size() > kMaxCallDepth) refuse("recursion is not implemented");
   const Function& callee = found->second;
   Frame frame{.end_label = new_label()};
-  for (size_t i = 0; i < results.size(); ++i) frame.scopes[0][callee.results.at(i).name] = lookup(results[i].name);
+  for (size_t i = 0; i < results.size(); ++i)
+    frame.scopes[0][callee.results.at(i).name] = lookup(results[i].name);
   for (size_t i = 0; i < arguments.size(); ++i)
     frame.scopes[0][callee.parameters.at(i).name] = lookup(arguments[i].name);
   if (statement_->guard.kind == Arg::Name) {

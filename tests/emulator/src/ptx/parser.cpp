@@ -5,15 +5,29 @@
 #include "ptx/syntax.h"
 
 Type Type::named(std::string_view name) {
-  static constexpr std::pair<std::string_view, Type> kTypes[] = {
-      {"pred", kPred},          {"b8", {Untyped, 8}},         {"b16", {Untyped, 16}},
-      {"b32", {Untyped, 32}},   {"b64", {Untyped, 64}},       {"u4", {Unsigned, 4}},
-      {"u8", {Unsigned, 8}},    {"u16", {Unsigned, 16}},      {"u32", kU32},
-      {"u64", kU64},            {"s4", {Signed, 4}},          {"s8", {Signed, 8}},
-      {"s16", {Signed, 16}},    {"s32", {Signed, 32}},        {"s64", {Signed, 64}},
-      {"f16", kF16},            {"f16x2", {Float, 16, true}}, {"f32", kF32},
-      {"f64", kF64},            {"bf16", {BFloat, 16}},       {"bf16x2", {BFloat, 16, true}},
-      {"tf32", {TensorFloat, 32}}, {"b128", {Untyped, 128}}};
+  static constexpr std::pair<std::string_view, Type> kTypes[] = {{"pred", kPred},
+                                                                 {"b8", {Untyped, 8}},
+                                                                 {"b16", {Untyped, 16}},
+                                                                 {"b32", {Untyped, 32}},
+                                                                 {"b64", {Untyped, 64}},
+                                                                 {"u4", {Unsigned, 4}},
+                                                                 {"u8", {Unsigned, 8}},
+                                                                 {"u16", {Unsigned, 16}},
+                                                                 {"u32", kU32},
+                                                                 {"u64", kU64},
+                                                                 {"s4", {Signed, 4}},
+                                                                 {"s8", {Signed, 8}},
+                                                                 {"s16", {Signed, 16}},
+                                                                 {"s32", {Signed, 32}},
+                                                                 {"s64", {Signed, 64}},
+                                                                 {"f16", kF16},
+                                                                 {"f16x2", {Float, 16, true}},
+                                                                 {"f32", kF32},
+                                                                 {"f64", kF64},
+                                                                 {"bf16", {BFloat, 16}},
+                                                                 {"bf16x2", {BFloat, 16, true}},
+                                                                 {"tf32", {TensorFloat, 32}},
+                                                                 {"b128", {Untyped, 128}}};
   for (auto [spelling, type] : kTypes)
     if (spelling == name) return type;
   return {};

@@ -87,6 +87,7 @@ struct Kernel {
   u32 max_threads = 1024;
   Resources resources;
   u32 dynamic_shared_limit = 0;  // what the host opted into
+  mutable std::map<std::pair<const Inst*, const Inst*>, bool> reachable;
 };
 
 struct Module {
@@ -110,6 +111,9 @@ struct Module {
 constexpr u32 kStaticShared = 0x400, kDynamicShared = 0x10000;
 
 Kernel decode_kernel(Module& module, const Function& entry);
+
+std::vector<u32> jump_targets(const Kernel& kernel, const Inst& inst);
+bool reaches(const Kernel& kernel, const Inst& from, const Inst& to);
 
 // Replaces virtual registers, of the given widths in planes, by as few planes as their lifetimes allow.
 void allocate_registers(Kernel& kernel, const std::vector<u8>& widths);

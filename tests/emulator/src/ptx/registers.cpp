@@ -19,11 +19,6 @@ struct BasicBlock {
   std::vector<u32> predecessors;
 };
 
-std::vector<u32> jump_targets(const Kernel& kernel, const Inst& inst) {
-  if (inst.flow == Flow::Switch) return kernel.switches[inst.target];
-  return inst.flow == Flow::Branch ? std::vector{inst.target} : std::vector<u32>{};
-}
-
 std::vector<BasicBlock> basic_blocks(const Kernel& kernel) {
   const auto& code = kernel.code;
   std::vector<bool> starts(code.size() + 1);
@@ -42,7 +37,8 @@ std::vector<BasicBlock> basic_blocks(const Kernel& kernel) {
   for (u32 b = 0; b < blocks.size(); ++b) {
     const Inst& end = code[blocks[b].last];
     for (u32 target : jump_targets(kernel, end)) blocks[block_of[target]].predecessors.push_back(b);
-    if ((end.flow < Flow::Branch || end.guarded) && b + 1 < blocks.size()) blocks[b + 1].predecessors.push_back(b);
+    if ((end.flow < Flow::Branch || end.guarded) && b + 1 < blocks.size())
+      blocks[b + 1].predecessors.push_back(b);
   }
   return blocks;
 }
@@ -58,8 +54,10 @@ std::vector<Lifetime> lifetimes(const Kernel& kernel, size_t count) {
         Lifetime& life = lives[operand.plane];
         life.cover(pc);
         if (!life.written_in.empty() && life.written_in.back() == b) return;
-        if (reads) life.read_on_entry.push_back(b);
-        else if (!inst.guarded) life.written_in.push_back(b);  // a guarded write may keep the old value
+        if (reads)
+          life.read_on_entry.push_back(b);
+        else if (!inst.guarded)
+          life.written_in.push_back(b);  // a guarded write may keep the old value
       };
       touch(inst.guard, true);
       for (size_t i = inst.op.size(); i-- > 0;) touch(inst.op[i], i >= inst.results);

@@ -1,4 +1,0 @@
-// The happens-before checker.
-#pragma once
-
-class RaceChecker {};
