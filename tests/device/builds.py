@@ -1,0 +1,103 @@
+"""The models and tunings that the kernel's tests share.
+
+Each pair of a model and a tuning costs two compilations. A change of weights costs none, so a test that needs
+special numbers edits one of these models and keeps its shapes and types.
+"""
+
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+
+from monokernel.kernel.tuning import default_tuning
+from monokernel.loader.synthetic import Shape, random_weights
+
+MODELS = {
+    # Head norms, heads of 128, and enough tokens for the sampler's many-candidate path.
+    "qwen3": (
+        Shape("qwen3", head_dim=128, vocab=1001, tied=False),
+        {"*": "Q4_0", "token_embd": "Q8_0", "output": "Q6_K"},
+    ),
+    # Biases, a group of seven, an odd last layer, no width a multiple of 256, and an input of the down
+    # projection that is too long to hold in registers.
+    "qwen2": (
+        Shape("qwen2", n_layers=3, hidden=96, ffn=3 * 2048 + 288, n_heads=7, n_kv_heads=1),
+        {"*": "Q4_0", "blk.1.ffn_down": "Q4_1", "token_embd": "Q5_0"},
+    ),
+    # Adjacent RoPE pairs, a group of one, and all thirteen types.
+    "llama": (
+        Shape("llama", n_kv_heads=4),
+        {
+            "token_embd": "Q4_K",
+            "blk.0.attn_q": "Q4_0",
+            "blk.0.attn_k": "Q5_1",
+            "blk.0.attn_v": "F32",
+            "blk.1.attn_q": "IQ4_XS",
+            "blk.1.attn_k": "Q4_0",
+            "blk.1.attn_v": "Q5_1",
+            "blk.0.attn_output": "Q4_1",
+            "blk.1.attn_output": "BF16",
+            "blk.0.ffn_gate": "Q5_0",
+            "blk.0.ffn_up": "Q8_0",
+            "blk.1.ffn_gate": "IQ4_NL",
+            "blk.1.ffn_up": "F16",
+            "blk.0.ffn_down": "Q5_K",
+            "blk.1.ffn_down": "Q6_K",
+        },
+    ),
+}
+
+_SMALL_RING = {"shared_kib": 64, "pass_tiles": 2}
+#: Changes to the card's default tuning.
+FORMS = {
+    "default": {},
+    "barriers-registers": {"tagged": False, "bulk_feed": False, "chunk_bytes": 8192, "depth": 3}
+    | _SMALL_RING,
+    "barriers-bulk": {"tagged": False, "bulk_feed": True, "chunk_bytes": 1024, "depth": 4} | _SMALL_RING,
+    "tagged-registers": {
+        "tagged": True,
+        "bulk_feed": False,
+        "chunk_bytes": 2048,
+        "depth": 2,
+        "scout_rows": 1,
+        "poll_pause": 20,
+        "trace": True,
+    },
+    "turing": {"turing_mma": True, "short_split": 16, "short_splits": 2, "long_split": 48},
+}
+#: The forms that must give the default's very bits.
+EXACT_FORMS = ["barriers-registers", "barriers-bulk", "tagged-registers"]
+#: Every pair that the quick tests run.
+QUICK_BUILDS = [*(("qwen3", form) for form in FORMS), ("qwen2", "default"), ("llama", "default")]
+
+
+@cache
+def weights_of(name):
+    shape, types = MODELS[name]
+    return random_weights(shape.config(), types, tied=shape.tied)
+
+
+def tuning_of(form, arch):
+    """None if the architecture cannot run the form."""
+    tuning = replace(default_tuning(arch), **FORMS[form])
+    return None if tuning.bulk_feed and arch < 90 else tuning
+
+
+def with_rows(matrix, rows):
+    """A matrix whose row i is row `rows[i]` of this one."""
+    return replace(matrix, data=matrix.data[rows])
+
+
+def scaled(matrix, factor):
+    """A Q4_0 or Q8_0 matrix times `factor`."""
+    data = matrix.data.copy()
+    scales = data.view(np.float16).reshape(-1, {"Q4_0": 9, "Q8_0": 17}[matrix.type])[:, 0]
+    scales[:] = scales.astype(np.float32) * factor
+    return replace(matrix, data=data)
+
+
+def poisoned(weights, token):
+    """The model with NaN for one token's embedding."""
+    data = weights.embedding.data.copy()
+    data[token] = 0xFF
+    return replace(weights, embedding=replace(weights.embedding, data=data))

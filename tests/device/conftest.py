@@ -1,0 +1,66 @@
+"""These tests call the driver in their own process, so they run alike on a GPU and under the emulator."""
+
+import fcntl
+import os
+from contextlib import ExitStack, closing
+
+import pytest
+
+from monokernel.kernel.compiler import compile_plans
+from monokernel.kernel.plan import make_plan
+from monokernel.runtime.cuda.device import CudaDevice
+from monokernel.runtime.cuda.driver import Gpu, NoGpuError
+from tests.device.builds import QUICK_BUILDS, tuning_of, weights_of
+from tests.device.drive import map_all, room
+
+
+@pytest.fixture(scope="session")
+def quick_cache(pytestconfig, tmp_path_factory):
+    """Kernels are cached by content, so one folder serves every worker and every run."""
+    cache = getattr(pytestconfig, "cache", None)
+    return cache.mkdir("kernels") if cache else tmp_path_factory.mktemp("kernels")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def gpu(quick_cache):
+    """Holds the context open, which a real driver takes long to create."""
+    try:
+        card = Gpu()
+    except NoGpuError as reason:
+        pytest.skip(f"{reason} With no GPU, run: python -m tests.emulator -- python -m pytest tests/device")
+    with closing(card):
+        if "PYTEST_XDIST_WORKER" in os.environ:
+            compile_quick_builds(card, quick_cache)
+        yield card
+
+
+def compile_quick_builds(gpu, cache):
+    """The first worker compiles them all side by side, and the others find them cached."""
+    plans = [
+        make_plan(weights_of(model), gpu.arch, blocks=gpu.sms, shared_bytes=gpu.shared_bytes, tuning=tuning)
+        for model, form in QUICK_BUILDS
+        if (tuning := tuning_of(form, gpu.arch))
+    ]
+    with pytest.MonkeyPatch.context() as patch, open(cache / "lock", "w") as lock:
+        patch.setenv("MONOKERNEL_CACHE", str(cache))
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        compile_plans(plans)
+
+
+@pytest.fixture
+def open_device(gpu):
+    """Opens CUDA devices with all their pages mapped, and closes them after the test."""
+
+    def open_one(weights, capacity=None, form="default", end_tokens=()):
+        if not (tuning := tuning_of(form, gpu.arch)):
+            pytest.skip(f"sm_{gpu.arch} has no bulk copies")
+        device = CudaDevice(weights, capacity or room(), end_tokens, tuning=tuning)
+        return map_all(stack.enter_context(closing(device)))
+
+    with ExitStack() as stack:
+        yield open_one
+
+
+@pytest.fixture
+def qwen3():
+    return weights_of("qwen3")

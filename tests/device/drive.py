@@ -1,0 +1,82 @@
+"""Ways to run either device, and to compare the two."""
+
+from itertools import cycle
+
+import numpy as np
+
+from monokernel.limits import MAX_ROWS, PAGE_SIZE
+from monokernel.runtime.device import Capacity, Row
+from monokernel.runtime.reference import ReferenceDevice
+
+#: The most that the kernel's logits may differ from a float32 pass, in relative L2, at any position.
+TOLERANCE = 1e-2
+#: Steps of both builds, whose ends fall on, before and after the ends of tiles and pages.
+RAGGED = (1, 5, 16, 9, 1, 1, 8, 16, 13, 2)
+
+
+def room(slots=1, context=96):
+    return Capacity(slots, context, slots * -(-context // PAGE_SIZE))
+
+
+def map_all(device, seed=0):
+    """Gives every slot its whole context, from shuffled pages."""
+    pages = np.random.default_rng(seed).permutation(device.capacity.pages)
+    for slot, own in enumerate(np.split(pages, device.capacity.slots)):
+        device.map_pages(slot, 0, own.tolist())
+    return device
+
+
+def reference(weights, capacity):
+    return map_all(ReferenceDevice(weights, capacity, float32_kv=True))
+
+
+def some_tokens(count, seed=0):
+    """Ids that every test model has. Token 0 is left out, for tests to poison."""
+    return np.random.default_rng(seed).integers(1, 331, count).tolist()
+
+
+def rows_of(tokens, slot=0, start=0, sampling=None):
+    """The last row samples, if `sampling` is given."""
+    last = len(tokens) - 1
+    return [Row(slot, start + i, token, sampling if i == last else None) for i, token in enumerate(tokens)]
+
+
+def steps_of(rows, sizes):
+    for size in cycle(sizes):
+        if not rows:
+            return
+        yield rows[:size]
+        rows = rows[size:]
+
+
+def logits_of(device, tokens, sizes=(MAX_ROWS,), slot=0, start=0):
+    return np.concatenate([device.logits(step) for step in steps_of(rows_of(tokens, slot, start), sizes)])
+
+
+def run(device, rows, steps=1):
+    """The tokens of a whole burst, as [step][sampling row]."""
+    return list(iter(device.launch(rows, steps).read, None))
+
+
+def prefill(device, tokens, slot=0):
+    for step in steps_of(rows_of(tokens, slot), [MAX_ROWS]):
+        assert run(device, step) == [[]]
+
+
+def worst_error(ours, expected):
+    return float(np.max(np.linalg.norm(ours - expected, axis=-1) / np.linalg.norm(expected, axis=-1)))
+
+
+def assert_close(ours, expected):
+    assert ours.shape == expected.shape
+    assert worst_error(ours, expected) < TOLERANCE
+
+
+def assert_same_bits(ours, expected):
+    assert np.isfinite(expected).all()
+    np.testing.assert_array_equal(ours.view(np.uint32), expected.view(np.uint32))
+
+
+def assert_matches_reference(device, weights, tokens, sizes=RAGGED):
+    expected = logits_of(reference(weights, room(1, len(tokens))), tokens)
+    assert_close(logits_of(device, tokens, sizes), expected)

@@ -1,0 +1,130 @@
+"""The kernel's logits against a float32 pass over the same weights."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from monokernel.kernel.formats import UNIT_BYTES
+from monokernel.loader.synthetic import SHAPES, Shape, random_weights
+from tests.device.builds import QUICK_BUILDS, scaled, weights_of
+from tests.device.drive import (
+    assert_close,
+    assert_matches_reference,
+    logits_of,
+    prefill,
+    reference,
+    room,
+    rows_of,
+    some_tokens,
+)
+
+
+@pytest.mark.parametrize(("model", "form"), QUICK_BUILDS)
+def test_logits_match_at_every_position_across_pages(open_device, model, form):
+    weights = weights_of(model)
+    assert_matches_reference(open_device(weights, form=form), weights, some_tokens(72))
+
+
+@pytest.mark.parametrize("model", ["qwen3", "qwen2", "llama"])
+def test_a_step_may_mix_slots_at_different_positions(open_device, model):
+    weights, lengths = weights_of(model), [30, 0, 15, 32]
+    mixed = [(2, 3), (0, 9), (3, 1), (1, 3)]
+    rows = [row for slot, n in mixed for row in rows_of(some_tokens(n, seed=n), slot, lengths[slot])]
+    devices = open_device(weights, room(4, 64)), reference(weights, room(4, 64))
+    for device in devices:
+        for slot, length in enumerate(lengths):
+            prefill(device, some_tokens(length, seed=slot), slot)
+    assert_close(*(device.logits(rows) for device in devices))
+
+
+def check_long_context(open_device, weights, context, start):
+    """Sharp attention, so that a lost split cannot hide in an average over hundreds of positions."""
+    weights = replace(weights, layers=tuple(replace(x, q_norm=2 * x.q_norm) for x in weights.layers))
+    tokens = some_tokens(context)
+    devices = open_device(weights, room(1, context)), reference(weights, room(1, context))
+    for device in devices:
+        prefill(device, tokens[:start])
+    assert_close(*(logits_of(device, tokens[start:], (1, 16, 7, 16), start=start) for device in devices))
+
+
+def test_logits_match_where_short_splits_give_way_to_long(open_device, qwen3):
+    tuning = open_device(qwen3).plan.tuning
+    boundary = tuning.short_split * tuning.short_splits
+    check_long_context(open_device, qwen3, boundary + tuning.long_split + 9, max(boundary - 20, 0))
+
+
+@pytest.mark.slow
+def test_logits_match_with_more_splits_than_a_merge_holds_at_once(open_device, qwen3):
+    plan = open_device(qwen3).plan
+    boundary = next(n for n in range(0, 2**16, 16) if plan.splits(n + 1) > 32)
+    check_long_context(open_device, qwen3, boundary + 100, boundary - 20)
+
+
+@pytest.mark.parametrize("magnitude", [0.7, 1.3])
+def test_yarn_magnitude_and_scaled_frequencies_reach_the_kernel(open_device, qwen3, magnitude):
+    frequencies = tuple(f / 4 for f in qwen3.config.rope_frequencies)
+    config = replace(qwen3.config, rope_frequencies=frequencies, rope_magnitude=magnitude)
+    weights = replace(qwen3, config=config)
+    assert_matches_reference(open_device(weights), weights, some_tokens(22))
+
+
+def test_queries_and_keys_of_300_give_the_right_logits(open_device, qwen3):
+    """Their products overflow f16. A head norm's weight is the RMS of its entry."""
+    large = np.where(np.arange(128) % 64 == 63, 300, 1).astype(np.float32)
+    weights = replace(qwen3, layers=tuple(replace(x, q_norm=large, k_norm=large) for x in qwen3.layers))
+    assert_matches_reference(open_device(weights), weights, some_tokens(16), (1, 6, 9))
+
+
+@pytest.mark.parametrize("size", [1e5, 3e3, 1e-2])
+def test_a_residual_of_any_size_gives_the_right_logits(open_device, qwen3, size):
+    """Everything that adds to the residual is scaled. At 3,000 only some of a row's words are wide."""
+    layers = tuple(replace(x, output=scaled(x.output, size), down=scaled(x.down, size)) for x in qwen3.layers)
+    weights = replace(qwen3, embedding=scaled(qwen3.embedding, 16 * size), layers=layers)
+    assert_matches_reference(open_device(weights), weights, some_tokens(22))
+
+
+def test_one_channel_of_100_000_leaves_the_others_their_precision(open_device, qwen3):
+    """As in real models, the norms' weights mute that channel and lift the rest."""
+    data = qwen3.embedding.data.copy()
+    data[:, :34] = [*np.float16(1000).tobytes(), 100, *[0] * 31]
+    lift = np.where(np.arange(256) == 0, 0.01, 3000).astype(np.float32)
+    weights = replace(
+        qwen3,
+        embedding=replace(qwen3.embedding, data=data),
+        layers=tuple(replace(x, attn_norm=lift, ffn_norm=lift) for x in qwen3.layers),
+        final_norm=lift,
+    )
+    assert_matches_reference(open_device(weights), weights, some_tokens(22))
+
+
+def test_a_matrix_of_zeros_is_an_ordinary_matrix(open_device, qwen3):
+    first, second = qwen3.layers
+    layers = replace(first, down=scaled(first.down, 0)), replace(second, k=scaled(second.k, 0))
+    weights = replace(qwen3, layers=layers)
+    assert_matches_reference(open_device(weights), weights, some_tokens(6))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("index", "type"), list(enumerate(UNIT_BYTES)), ids=list(UNIT_BYTES))
+def test_each_type_serves_for_every_matrix_and_the_embedding(open_device, index, type):
+    """The same builds sweep the groups of 1 to 8, both head sizes and the three architectures."""
+    group, head_dim = index % 8 + 1, (64, 128)[(index + index // 8) % 2]
+    shape = Shape(
+        ("llama", "qwen2", "qwen3")[index % 3],
+        hidden=512,
+        ffn=768,
+        n_heads=256 // head_dim * group,
+        n_kv_heads=256 // head_dim,
+        head_dim=head_dim,
+    )
+    weights = random_weights(shape.config(), type, seed=index)
+    assert_matches_reference(open_device(weights), weights, some_tokens(41))
+
+
+@pytest.mark.slow
+def test_layers_of_qwen3_1_7b_at_full_width(open_device):
+    """Two, since a last odd layer never uses the tagged hand-over."""
+    config = replace(SHAPES["qwen3-1.7b"], n_layers=2, vocab=4001).config()
+    weights = random_weights(config, {"*": "Q4_K", "blk.0.attn_v": "Q6_K", "blk.0.ffn_down": "Q6_K"})
+    assert_matches_reference(open_device(weights), weights, some_tokens(34), (16, 15, 1, 2))

@@ -1,0 +1,75 @@
+"""What fits on the card, what is refused, and addresses that need more than 32 bits."""
+
+from contextlib import closing
+from dataclasses import replace
+
+import pytest
+
+from monokernel.errors import MonokernelError
+from monokernel.loader.synthetic import SHAPES, outline_weights
+from monokernel.runtime.cuda import device as cuda
+from monokernel.runtime.cuda import memory
+from monokernel.runtime.cuda.driver import Gpu
+from monokernel.runtime.device import Capacity
+from tests.device.drive import assert_matches_reference, room, some_tokens
+
+
+@pytest.mark.parametrize(
+    ("layers", "context", "remedy"), [(800, 32, "a smaller model"), (36, 2**21, "a shorter context")]
+)
+def test_what_does_not_fit_is_refused_with_its_sizes_before_any_upload(monkeypatch, layers, context, remedy):
+    weights = outline_weights(replace(SHAPES["qwen3-8b"], n_layers=1).config(), "F16")
+    weights = replace(
+        weights, config=replace(weights.config, n_layers=layers), layers=weights.layers * layers
+    )
+    monkeypatch.setattr(Gpu, "allocate", lambda *_: pytest.fail("memory was allocated"))
+    sizes = r"[\d,]+ MiB free.* [\d,]+ MiB for weights, [\d,]+ MiB for the KV"
+    with pytest.raises(MonokernelError, match=f"does not fit.*{sizes}.*{remedy}"):
+        cuda.CudaDevice(weights, room(1, context))
+
+
+def test_the_pool_shrinks_to_the_pages_that_fit(open_device, qwen3, monkeypatch):
+    plan, asked = open_device(qwen3).plan, Capacity(4, 96, 1000)
+    free = plan.weight_bytes + memory.working_bytes(plan, asked) + 40 * plan.kv_page_bytes + 1
+    monkeypatch.setattr(Gpu, "free_bytes", lambda _: free)
+    with closing(cuda.CudaDevice(qwen3, asked)) as device:
+        assert device.capacity.pages == 40
+        with pytest.raises(ValueError, match="do not fit"):
+            device.map_pages(0, 0, [40])
+        device.map_pages(0, 0, [39])
+        assert_matches_reference(device, qwen3, some_tokens(6))
+
+
+@pytest.fixture
+def spacious(gpu, monkeypatch):
+    """Gigabytes that are never touched need no clearing, and the emulator then needs no memory for them."""
+    if gpu.free_bytes() < 10 << 30:
+        pytest.skip("it needs 10 GiB of GPU memory")
+    zero = Gpu.zero
+    monkeypatch.setattr(Gpu, "zero", lambda self, at, size: size < 1 << 30 and zero(self, at, size))
+
+
+@pytest.mark.slow
+def test_kv_past_4_gib_is_addressed_rightly(open_device, qwen3, spacious):
+    """Each layer's pages span 4 GiB and one page, so offsets cut to 32 bits would meet on live pages."""
+    pages = 2**32 // (open_device(qwen3).plan.kv_page_bytes // 2) + 1
+    with closing(cuda.CudaDevice(qwen3, Capacity(1, 96, pages))) as device:
+        device.map_pages(0, 0, [0, pages - 1, 1])
+        assert_matches_reference(device, qwen3, some_tokens(72))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("form", ["default", "barriers-registers"])
+def test_weights_past_4_gib_are_addressed_rightly(open_device, qwen3, spacious, monkeypatch, form):
+    """The tapes are moved up so that the first one crosses the boundary."""
+    lay_out, shift = cuda.lay_out, 2**32 - 2048
+
+    def lay_out_high(plan):
+        tapes = lay_out(plan)
+        places = [offsets + shift for offsets in tapes.places]
+        return replace(
+            tapes, starts=tapes.starts + shift, places=places, total_bytes=tapes.total_bytes + shift
+        )
+
+    monkeypatch.setattr(cuda, "lay_out", lay_out_high)
+    assert_matches_reference(open_device(qwen3, form=form), qwen3, some_tokens(22))

@@ -1,0 +1,66 @@
+"""Files that llama.cpp's quantizer made, and a trained model's outliers."""
+
+import shutil
+
+import pytest
+
+from monokernel.errors import MonokernelError
+from monokernel.loader.convert import convert
+from monokernel.loader.model import DEFAULT_MODEL, load_model
+from tests.device.drive import TOLERANCE, logits_of, reference, room, some_tokens, worst_error
+from tests.loader.oracles import llama
+from tests.models import tiny_gguf
+
+pytestmark = pytest.mark.slow
+
+MIXES = ["Q4_0", "Q4_1", "Q4_K_S", "Q4_K_M", "Q5_K_M", "IQ4_NL", "IQ4_XS", "Q8_0"]
+QUESTION = "What is the capital of France?"
+
+
+def check_file(open_device, path, sizes):
+    model = load_model(path)
+    if model.config.vocab < 1000:
+        tokens = some_tokens(sum(sizes))
+    else:
+        tokens = model.template.encode([{"role": "user", "content": QUESTION}])[: sum(sizes)]
+    ours = logits_of(open_device(model.weights), tokens, sizes)
+    error = worst_error(ours, logits_of(reference(model.weights, room()), tokens))
+    print(f"{model.name}: worst relative error {error:.2e} over {len(tokens)} positions")
+    assert error < TOLERANCE
+
+
+def or_skip(fetch):
+    try:
+        return fetch()
+    except MonokernelError as error:
+        pytest.skip(f"SmolLM2 cannot be fetched: {error}")
+
+
+@pytest.fixture(scope="module")
+def smollm2_f16(tmp_path_factory):
+    if not shutil.which("llama-quantize"):
+        pytest.skip("llama-quantize is not on PATH")
+    path = tmp_path_factory.mktemp("smollm2") / "f16.gguf"
+    or_skip(lambda: convert(DEFAULT_MODEL, path, "F16"))
+    yield path
+    path.unlink()
+
+
+def test_the_default_model(open_device):
+    check_file(open_device, or_skip(lambda: load_model(DEFAULT_MODEL)).path, (16, 15, 1, 1, 4))
+
+
+@pytest.mark.parametrize("mix", MIXES)
+def test_smollm2_from_llama_quantize(open_device, smollm2_f16, tmp_path, mix):
+    path = tmp_path / f"smollm2-{mix}.gguf"
+    llama("llama-quantize", smollm2_f16, path, mix, 2)
+    check_file(open_device, path, (16, 16, 2))
+    path.unlink()
+
+
+@pytest.mark.parametrize("mix", MIXES)
+@pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3"])
+def test_a_tiny_model_from_llama_quantize(open_device, tmp_path, architecture, mix):
+    path = tmp_path / f"{architecture}-{mix}.gguf"
+    llama("llama-quantize", tiny_gguf(tmp_path / "f16.gguf", architecture, "F16"), path, mix, 1)
+    check_file(open_device, path, (16, 15, 1, 4))
