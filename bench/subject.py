@@ -1,0 +1,128 @@
+"""The model and the device under test, and the facts about them that go with every result."""
+
+from __future__ import annotations
+
+import os
+import platform
+import subprocess
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
+from functools import cached_property
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import monokernel
+from monokernel.bench.settings import Settings
+from monokernel.errors import MonokernelError
+from monokernel.kernel.compiler import nvrtc_version
+from monokernel.loader.model import Model, load_model
+from monokernel.loader.synthetic import write_synthetic
+from monokernel.runtime.cuda.driver import Gpu
+from monokernel.runtime.engine import Engine
+
+#: The folder that holds the package. In a checkout, that is its root.
+ROOT = Path(monokernel.__file__).resolve().parent.parent
+
+
+class Skipped(Exception):
+    """A part cannot run here, for the reason given."""
+
+
+class Subject:
+    def __init__(self, settings: Settings) -> None:
+        if settings.tuning and settings.device != "cuda":
+            raise MonokernelError("--tuning acts on the CUDA kernel, and the device is cpu.")
+        self.settings = settings
+        self._gpu = gpu = Gpu() if settings.device == "cuda" else None
+        self.tuning = settings.tuning_for(gpu.arch) if gpu else None
+        self.kind = "cpu" if gpu is None else "emulator" if gpu.name.startswith("Emulated") else "gpu"
+        self._nvml: Any = None
+        if gpu and self.kind == "gpu":
+            with suppress(Exception):  # NVML may be absent, and a result without clocks is still a result.
+                import pynvml
+
+                pynvml.nvmlInit()
+                self._card = pynvml.nvmlDeviceGetHandleByPciBusId(gpu.pci_bus_id())
+                self._nvml = pynvml
+
+    @property
+    def gpu(self) -> Gpu:
+        if self._gpu is None:
+            raise Skipped("it measures the CUDA kernel, and the device is cpu")
+        return self._gpu
+
+    @cached_property
+    def model(self) -> Model:
+        return load_model(self.settings.exported or self.settings.model)
+
+    def engine(self, users: int, context: int) -> Engine:
+        device = self.settings.device
+        return Engine(self.model, device=device, max_batch=users, max_context=context, _tuning=self.tuning)
+
+    @contextmanager
+    def model_file(self) -> Iterator[Path]:
+        """The model as a GGUF, exported for the time being if need be."""
+        if self.model.path:
+            yield self.model.path
+            return
+        with TemporaryDirectory(prefix="monokernel-") as folder:
+            write_synthetic(self.model.name, path := Path(folder) / "model.gguf")
+            yield path
+
+    def describe(self) -> dict[str, Any]:
+        facts = {
+            "measured_on": self.kind,
+            "card": self._gpu.name if self._gpu else "NumPy reference device",
+            "commit": self.settings.commit or _checkout_commit(),
+            "model": self.settings.model if self.settings.exported else self.model.name,
+            "synthetic": self.model.synthetic,
+            "python": platform.python_version(),
+            "host_cores": os.cpu_count(),
+        }
+        if self._gpu is None or self.tuning is None:
+            return facts
+        driver = None
+        if self._nvml:
+            with suppress(self._nvml.NVMLError):
+                driver = self._nvml.nvmlSystemGetDriverVersion()
+        return facts | {
+            "sms": self._gpu.sms,
+            "driver": driver,
+            "cuda": "{}.{}".format(*self._gpu.cuda_version),
+            "nvrtc": "{}.{}".format(*nvrtc_version()),
+            "tuning": asdict(self.tuning),
+        }
+
+    def clocks(self) -> dict[str, int]:
+        """What NVML can tell of the card at this moment. `throttle` is its mask of reasons."""
+        if (nvml := self._nvml) is None:
+            return {}
+        readings: dict[str, Callable[[], int]] = {
+            "sm_mhz": lambda: nvml.nvmlDeviceGetClockInfo(self._card, nvml.NVML_CLOCK_SM),
+            "memory_mhz": lambda: nvml.nvmlDeviceGetClockInfo(self._card, nvml.NVML_CLOCK_MEM),
+            "watts": lambda: nvml.nvmlDeviceGetPowerUsage(self._card) // 1000,
+            "throttle": lambda: nvml.nvmlDeviceGetCurrentClocksThrottleReasons(self._card),
+        }
+        found = {}
+        for name, read in readings.items():
+            with suppress(nvml.NVMLError, AttributeError):
+                found[name] = int(read())
+        return found
+
+    def close(self) -> None:
+        if self._gpu:
+            self._gpu.close()
+
+
+def _checkout_commit() -> str | None:
+    if (ROOT / ".git").exists():
+        with suppress(OSError, subprocess.SubprocessError):
+            command = ["git", "--no-optional-locks", "-C", str(ROOT)]
+            head, changes = (
+                subprocess.run([*command, *words], capture_output=True, text=True, check=True, timeout=10)
+                for words in (["rev-parse", "--short", "HEAD"], ["status", "--porcelain", "-uno"])
+            )
+            return head.stdout.strip() + ("-dirty" if changes.stdout else "")
+    return None

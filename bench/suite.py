@@ -1,0 +1,89 @@
+"""Runs each part in a process of its own, so that a hang or a crash loses nothing else."""
+
+from __future__ import annotations
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory, TemporaryFile
+from typing import IO
+
+from monokernel.bench.settings import Settings
+from monokernel.bench.store import Result, read_run, save
+from monokernel.bench.subject import ROOT
+from monokernel.loader.synthetic import PREFIX
+from monokernel.progress import notice
+
+
+def run_all(
+    parts: Sequence[str], settings: Settings, folder: Path, limit: int
+) -> Iterator[tuple[str, Result]]:
+    """Yields each part's result as it ends. `limit` is a part's seconds; `tune` gets its budget on top."""
+    with TemporaryDirectory(prefix="monokernel-") as scratch:
+        if set(parts) - {"doctor", "probe"}:
+            settings = _prepare(parts, settings, Path(scratch), limit)
+        for part in parts:
+            began = time.monotonic()
+            save(folder, part, {"status": "unfinished", "rows": []})
+            if part == "doctor":
+                result, problem = _doctor(limit)
+            else:
+                arguments = ["monokernel.bench.worker", part, str(folder), settings.to_json()]
+                problem = run_module(arguments, limit + settings.tune_seconds * (part == "tune"))
+                result = read_run(folder)[part]
+            if problem and not result["status"].startswith("failed"):
+                result["status"] = f"failed: {problem}"
+            result["seconds"] = round(time.monotonic() - began, 1)
+            save(folder, part, result)
+            yield part, result
+
+
+def run_module(arguments: Sequence[str], limit: float, output: IO[bytes] | None = None) -> str | None:
+    """Run `python -m`, and say what went wrong, if anything did. Whatever it started ends with it."""
+    search = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)]))
+    process = subprocess.Popen(
+        [sys.executable, "-m", *arguments],
+        stdin=subprocess.DEVNULL,
+        stdout=output,
+        stderr=output,
+        env=os.environ | {"PYTHONPATH": search},
+        process_group=0,
+    )
+    try:
+        status = process.wait(limit)
+    except subprocess.TimeoutExpired:
+        return f"it was stopped at its limit of {limit:g} s"
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        with suppress(subprocess.TimeoutExpired):  # The driver holds a process until its kernel has ended.
+            process.wait(10)
+    if status < 0:
+        return f"its process died of signal {-status}"
+    return f"its process exited with status {status}" if status else None
+
+
+def _prepare(parts: Sequence[str], settings: Settings, scratch: Path, limit: int) -> Settings:
+    """Compile, and export a synthetic model. If that fails, each part still tries for itself."""
+    began, path = time.monotonic(), scratch / "model.gguf"
+    exporting = replace(settings, exported=str(path)) if settings.model.startswith(PREFIX) else settings
+    arguments = ["monokernel.bench.worker", "prepare", str(scratch), exporting.to_json(), *parts]
+    problem = run_module(arguments, limit)
+    notice(f"Preparing failed: {problem}." if problem else f"Prepared in {time.monotonic() - began:.1f} s.")
+    return exporting if path.exists() else settings
+
+
+def _doctor(limit: int) -> tuple[Result, str | None]:
+    if not (ROOT / "monokernel" / "cli" / "doctor.py").exists():
+        return {"status": "skipped: this version has no doctor command", "rows": []}, None
+    with TemporaryFile() as output:
+        problem = run_module(["monokernel", "doctor"], limit, output)
+        output.seek(0)
+        lines = output.read().decode(errors="replace").splitlines()
+    return {"status": "ok", "rows": [{"line": line} for line in lines]}, problem

@@ -1,0 +1,69 @@
+"""The figures in here are made up, and are only ever written to a temporary folder."""
+
+import pytest
+
+from monokernel import MonokernelError
+from monokernel.bench.publish import DOCS, publish, regenerated
+from monokernel.bench.store import save, write_results
+
+CLOCKS = {"clocks": {"sm_mhz": 1500, "memory_mhz": 2000}}
+READ = {"probe": "read", "gb_per_s": 2000}
+CELL = {"batch": 10, "context": 256, "sampling": "sampled", "launch": "burst", "step_bytes": 10**9}
+CELL |= {"median_us": 900, "mean_us": 1000, "p99_us": 1200}
+PEER = {"build_commit": "abc", "backends": "CUDA", "gpu_info": "NVIDIA Test Card"}
+CASE = {"case": "prefill", "prompt": 9, "ours_us": 2e3, "peer_us": 5e3, "flash_attention": True, "peer": PEER}
+
+
+def result(*rows, **changes):
+    facts = {"status": "ok", "measured_on": "gpu", "card": "NVIDIA Test Card", "date": "2000-01-01"}
+    facts |= {"commit": "0123abc", "model": "synthetic:tiny", "synthetic": True}
+    facts |= {"cuda": "13.0", "nvrtc": "13.0", "driver": "1.2"}
+    return facts | {"rows": [row | CLOCKS for row in rows]} | changes
+
+
+@pytest.fixture
+def folders(tmp_path):
+    (docs := tmp_path / "benchmarks.md").write_bytes(DOCS.read_bytes())
+    return tmp_path / "run", tmp_path / "results", docs
+
+
+def test_the_docs_match_the_published_results():
+    text = DOCS.read_text(encoding="utf-8")
+    assert regenerated(text) == text, "Run `monokernel bench publish`."
+
+
+def test_a_run_is_filed_under_its_card_and_appears_in_the_docs(folders):
+    run, published, docs = folders
+    for part, row in (("probe", READ), ("decode", CELL), ("compare", CASE)):
+        save(run, part, result(row))
+    save(run, "prefill", result(status="failed: it crashed"))
+    publish(*folders)
+
+    files = sorted(str(path.relative_to(published)) for path in published.rglob("*.json"))
+    assert files == ["test-card/compare.json", "test-card/decode.json", "test-card/probe.json"]
+    text = docs.read_text()
+    for expected in ("900 / 1,000 / 1,200", "10,000 (50%)", "2.50×", "SM 1,500 MHz", "(random weights)"):
+        assert expected in text
+    assert text.endswith(DOCS.read_text().partition("## Method")[2])
+    publish(None, published, docs)
+    assert docs.read_text() == text
+
+
+@pytest.mark.parametrize("kind", ["emulator", "cpu"])
+def test_a_run_off_the_gpu_is_refused_even_if_copied_in_by_hand(folders, kind):
+    run, published, docs = folders
+    save(run, "probe", result(READ))
+    save(run, "decode", result(CELL, measured_on=kind))
+    with pytest.raises(MonokernelError, match=f"a run on the {kind}"):
+        publish(*folders)
+    assert not published.exists()
+
+    write_results(published / "card" / "decode.json", {"decode": result(CELL, measured_on=kind)})
+    with pytest.raises(MonokernelError, match=f"a run on the {kind}"):
+        publish(None, published, docs)
+    assert docs.read_bytes() == DOCS.read_bytes()
+
+
+def test_a_folder_with_no_run_is_refused(folders):
+    with pytest.raises(MonokernelError, match="no finished part"):
+        publish(*folders)

@@ -1,0 +1,129 @@
+"""`bench all`, and what every part's command shares."""
+
+import gzip
+import json
+import time
+from pathlib import Path
+
+import pytest
+
+from monokernel.bench.store import PUBLISHED, read_run
+from monokernel.bench.suite import run_module
+
+CPU = ("-m", "synthetic:tiny", "--device", "cpu")
+SMALL = ("--batches", "1,2", "--contexts", 4, "--steps", 2, "--prompts", 8, "--users", 2, "--repeats", 1)
+
+#: Answers for one user, then does `{fault}` to the prefill case.
+FAULTY_PEER = """
+import json, os, sys, time
+if "-d" not in sys.argv:
+    open(sys.argv[0] + ".pid", "w").write(str(os.getpid()))
+    {fault}
+print(json.dumps({{"flash_attn": True, "samples_ns": [1000]}}))
+"""
+
+
+def has_ended(pid):
+    for _ in range(100):
+        try:
+            if Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] == "Z":
+                return True
+        except (FileNotFoundError, ProcessLookupError):
+            return True
+        time.sleep(0.05)
+    return False
+
+
+@pytest.mark.parametrize(
+    ("fault", "limit", "status"),
+    [
+        ("os.kill(os.getppid(), 9); time.sleep(600)", 300, "failed: its process died of signal 9"),
+        pytest.param(
+            "time.sleep(600)", 15, "failed: it was stopped at its limit of 15 s", marks=pytest.mark.slow
+        ),
+    ],
+)
+def test_a_part_that_crashes_or_hangs_keeps_its_rows_and_loses_no_other(
+    bench, program, tmp_path, fault, limit, status
+):
+    peer = program("llama-bench", FAULTY_PEER.format(fault=fault))
+    options = (
+        "--parts",
+        "compare,probe,prefill",
+        "--time-limit",
+        limit,
+        "--peer",
+        peer,
+        "--out",
+        tmp_path / "run",
+    )
+    done = bench("all", *CPU, *SMALL, *options, MONOKERNEL_COMMIT="0123abc")
+
+    assert (done.exit_code, done.stderr.splitlines()[-1]) == (1, "Error: These parts failed: compare.")
+    compare, probe, prefill = read_run(tmp_path / "run").values()
+    assert (compare["status"], compare["rows"][0]["peer_us"]) == (status, 0.5)
+    assert has_ended(int(peer.with_suffix(".pid").read_text()))
+    assert probe["status"].startswith("skipped: it measures the CUDA kernel")
+    facts = [prefill[key] for key in ("status", "commit", "measured_on", "model", "synthetic")]
+    assert facts == ["ok", "0123abc", "cpu", "synthetic:tiny", True]
+    assert "not GPU times" in done.stdout
+
+
+def test_a_process_is_stopped_at_its_limit():
+    assert (
+        run_module(["timeit", "import time; time.sleep(600)"], 0.2) == "it was stopped at its limit of 0.2 s"
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("decode", "--batches", "1,17"), "17 is not in the range"),
+        (("decode", "--contexts", "1K"), "'1K' is not a valid integer"),
+        (("decode", "--tuning", "deep=1"), "'deep=1' is not KNOB=NUMBER"),
+        (("decode", "--tuning", "depth=2"), "the device is cpu"),
+        (("all", "--parts", "agent"), "There is no part 'agent'"),
+        (("all", "--parts", "tune", "--skip", "tune"), "nothing to run"),
+        (("all", "--peer", "no-such-llama-bench"), "There is no llama-bench to run"),
+        (("all", "-m", "synthetic:huge"), "There is no synthetic model"),
+        (("prefill", "--out", PUBLISHED / "a-card"), "is for published GPU results"),
+    ],
+)
+def test_bad_options_are_refused_before_anything_runs(bench, arguments, message):
+    done = bench(arguments[0], *CPU, *arguments[1:])
+    assert (done.exit_code != 0, done.stdout) == (True, "")
+    assert message in done.stderr
+
+
+def test_another_programs_results_file_is_left_alone(bench, tmp_path):
+    (path := tmp_path / "results.json").write_text('{"mine": 1}')
+    assert "does not hold benchmark results" in bench("prefill", *CPU, "--out", tmp_path).stderr
+    assert path.read_text() == '{"mine": 1}'
+
+
+@pytest.mark.slow
+def test_every_part_runs_on_the_emulator_and_cannot_be_published(bench, emulated, tmp_path):
+    options = (
+        "--probe-mib",
+        1,
+        "--probe-rounds",
+        2,
+        "--tune-seconds",
+        0,
+        "--tuning",
+        "depth=2",
+        "--skip",
+        "doctor",
+    )
+    done = emulated(
+        "-m", "monokernel", "bench", "all", "-m", "synthetic:tiny", *SMALL, *options, "--out", tmp_path
+    )
+    assert done.returncode == 0, done.stderr
+    results = read_run(tmp_path)
+    assert list(results) == ["probe", "decode", "prefill", "trace", "compare", "tune"]
+    for part, result in results.items():
+        assert (result["measured_on"], result["tuning"]["depth"]) == ("emulator", 2)
+        assert result["rows"] or part == "compare"
+    events = json.loads(gzip.decompress((tmp_path / "trace.perfetto.json.gz").read_bytes()))["traceEvents"]
+    assert {event["tid"] for event in events} == {0, 1, 2, 3}
+    assert "a run on the emulator" in bench("publish", tmp_path).stderr
