@@ -4,7 +4,6 @@
 // merges a query's partials in split order. A partial's word is {four f16 values, f32 log2 of the weight,
 // tag}.
 #pragma once
-#include "kv.cuh"
 #include "splits.cuh"
 #include "trace.cuh"
 
@@ -17,11 +16,10 @@ INLINE uint4* partial_words(const Launch& launch, int row, int head, int split) 
 // Leaves the item's queries in this warp's scratch, scaled so that scores are in units of log2.
 INLINE void stage_queries(const Launch& launch, int layer, const Item& item) {
   auto& queries = shared().warp[warp_id()].queries;
-  __syncwarp();  // the last item's queries have been read
 #pragma unroll 1
   for (int r = 0; r < item.rows; ++r) {
     const int row = item.first_row + r;
-    const Rotation rotation(launch, layer, 0, shared().step.position[row]);
+    const Rotation rotation(launch, layer, 0, item.position + r);
     HeadVectors<kQueryGroup> raw;
     raw.receive(launch, layer, row, item.kv_head * kQueryGroup, 1);
 #pragma unroll
@@ -32,7 +30,7 @@ INLINE void stage_queries(const Launch& launch, int layer, const Item& item) {
       for (int i = 0; i < kLanePairs; ++i) queries[r * kQueryGroup + h][lane_id() + 32 * i] = query[i];
     }
   }
-  __syncwarp();
+  __syncwarp();  // before other lanes read them
 }
 
 INLINE void load_operands(uint4 (&a)[kHeadMmas], const uint4* from) {
@@ -87,26 +85,28 @@ INLINE void clear_values_from(int unused, uint4 (&values)[kHeadMmas]) {
   for (uint4& v : values) v = {v.x & near, v.y & near, v.z & far, v.w & far};
 }
 
-// `appended` is false until this warp has met the block barrier that follows the writing of new keys and
-// values.
-INLINE void attend_item(const Launch& launch, int layer, const Item& item, bool& appended, bool first_item) {
-  const Step& step = shared().step;
-  const int slot = step.slot[item.first_row], position = step.position[item.first_row];
-  const int start = split_start(item.split), end = min(split_start(item.split + 1), position + item.rows);
-  if (start >= end) return;
-
-  const auto tile_at = [&](int p) { return kv_tile(launch, layer, slot, item.kv_head, p); };
+// Every warp calls this at least once, with an empty item if it has none, so that all meet the block barrier
+// when `sync` asks for it.
+INLINE void attend_item(const Launch& launch, int layer, const Item& item, bool sync, bool first_item) {
+  const int start = item.start, end = item.end;
+  const auto tile_at = [&](int layer, int p) {
+    return kv_tile(launch, layer, kv_tile_index(launch, item.slot, item.kv_head, p));
+  };
   const auto prefetch = [&](const uint4* tile) { prefetch_to_l2(tile, kKvTileWords * sizeof(uint4)); };
-  const uint4* tile = tile_at(start);
+  const uint4* tile = nullptr;
   uint4 keys[kHeadMmas] = {}, values[kHeadMmas] = {};
   const auto load_first_tile = [&] {
     load_operands(keys, tile), load_operands(values, tile + kHeadMmas * 32);
   };
-  if (!item.fresh) load_first_tile();  // old positions need not wait for the queries
-  for (int p = start + kTile; p < end; p += kTile) prefetch(tile_at(p));
-  stage_queries(launch, layer, item);
-  if (!appended) sync_block();
-  appended = true;
+  if (start < end) {
+    tile = kv_tile(launch, layer, item.first_tile);
+    if (!item.fresh) load_first_tile();  // old positions need not wait for the queries
+#pragma unroll 1
+    for (int p = start + kTile; p < end; p += kTile) prefetch(tile_at(layer, p));
+    stage_queries(launch, layer, item);
+  }
+  if (sync) sync_block();  // the block's new keys and values are written
+  if (start >= end) return;
   if (item.fresh) load_first_tile();
   stamp(launch, layer, kStageAttend, kReceived);
 
@@ -117,7 +117,7 @@ INLINE void attend_item(const Launch& launch, int layer, const Item& item, bool&
 #pragma unroll 1
   for (int p = start; p < end; p += kTile) {
     const bool more = p + kTile < end;
-    if (more) tile = tile_at(p + kTile);
+    if (more) tile = tile_at(layer, p + kTile);
     float scores[4] = {}, odd[4] = {};
 #pragma unroll
     for (int c = 0; c < kHeadMmas / 2; ++c) {
@@ -129,42 +129,45 @@ INLINE void attend_item(const Launch& launch, int layer, const Item& item, bool&
 #pragma unroll
     for (int i = 0; i < 4; ++i) scores[i] += odd[i];
     if (end - p < kTile) clear_values_from(end - p, values);
-    softmax.add_tile(scores, {position + row_of[0] - p, position + row_of[1] - p}, values);
+    softmax.add_tile(scores, {item.position + row_of[0] - p, item.position + row_of[1] - p}, values);
     if (more) load_operands(values, tile + kHeadMmas * 32);
   }
+
+  __syncwarp();  // the queries have been read, before anything else uses the scratch
 
 #pragma unroll
   for (int c = 0; c < 2; ++c) {
     const int head = item.kv_head * kQueryGroup + (2 * t + c) % kQueryGroup;
-    const bool live = row_of[c] < item.rows && position + row_of[c] >= start;
+    const bool live = row_of[c] < item.rows && item.position + row_of[c] >= start;
     softmax.send(partial_words(launch, item.first_row + row_of[c], head, item.split), c, live,
                  layer_tag(layer));
   }
 
   // This warp will start on the same positions in the next layer.
   if (first_item && layer + 1 < kLayers)
-    for (int p = start; p < min(end, start + kKvAhead); p += kTile)
-      prefetch(kv_tile(launch, layer + 1, slot, item.kv_head, p));
+#pragma unroll 1
+    for (int p = start; p < min(end, start + kKvAhead); p += kTile) prefetch(tile_at(layer + 1, p));
 }
 
 // Reads q, k and v. Writes the KV cache and the partials.
 INLINE void attend(const Launch& launch, int layer) {
   const Step& step = shared().step;
   stamp(launch, layer, kStageAttend, kBegin);
-  bool appended = true;
   // Rows go to the last warps first, and items to the first.
   int turn = kWarps - 1 - uniform_warp_id();
   for (u32 owner = attention_block(); owner < step.runs * kKvHeads; owner += kBlocks) {
     const Run run = step.run[owner / kKvHeads];
     for (; turn < run.rows; turn += kWarps) append_kv(launch, layer, run.first_row + turn, owner % kKvHeads);
     turn -= run.rows;
-    appended = false;
   }
-  Items items;
-  bool first_item = true;
-  for (Item item; items.next(item); first_item = false)
-    attend_item(launch, layer, item, appended, first_item);
-  if (!appended) sync_block();
+  Item* const items = shared().items[uniform_warp_id()];
+  u32 i = 0;
+#pragma unroll 1
+  do {
+    attend_item(launch, layer, items[i], i == 0 && attention_block() < step.runs * kKvHeads, i == 0);
+    if (i > 0) plan_item(launch, items[i].next, items[2]);
+    i = min(i + 1, 2);
+  } while (items[i].rows);
   stamp(launch, layer, kStageAttend, kEnd);
 }
 

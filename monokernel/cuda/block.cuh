@@ -19,6 +19,21 @@ struct Run {
   int old_end;     // the old splits' work items, summed over this run and those before it
 };
 
+// A warp's place among its attention items (splits.cuh).
+struct Cursor {
+  u32 owner;  // run * kKvHeads + KV head
+  u32 fresh, old;
+};
+
+// Attention over the positions from `start` to `end`. An item with no rows ends a warp's work.
+struct alignas(16) Item {
+  int start, end;
+  u32 first_tile, fresh;
+  int first_row, rows, position, slot;
+  u32 kv_head, split;
+  Cursor next;
+};
+
 struct Step {
   int index;  // within the launch
   int rows, runs;
@@ -62,6 +77,7 @@ struct Working {
   alignas(16) float squares[kRows][kWarps];  // each warp's share of a row's sum of squares
   u64 best[kRows][kTile];                    // the head's best score so far in each place of a tile
   u32 matrices[kLayers * kRoles + 1];
+  Item items[kWarps][3];  // the first two of the step, and any later one
   Feed feed;
   Step step;
 };

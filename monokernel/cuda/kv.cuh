@@ -10,10 +10,14 @@ constexpr int kHeadMmas = kHeadDim / 16;
 constexpr int kKvTileWords = 2 * kHeadMmas * 32;  // of 16 bytes
 constexpr int kLanePairs = kHeadPairs / 32;  // a warp holds a head vector with pair lane + 32 i in each lane
 
-INLINE uint4* kv_tile(const Launch& launch, int layer, int slot, int kv_head, u32 position) {
-  const u32 page = __ldg(launch.page_table + slot * launch.pages_per_slot + position / kPageSize);
-  const u32 head = (layer * launch.pages + page) * kKvHeads + kv_head;
-  return launch.kv + u64(head * (kPageSize / kTile) + position % kPageSize / kTile) * kKvTileWords;
+// Within a layer.
+INLINE u32 kv_tile_index(const Launch& launch, u32 slot, u32 kv_head, u32 position) {
+  const u32 page = __ldg(launch.page_table + (slot * launch.pages_per_slot + position / kPageSize));
+  return (page * kKvHeads + kv_head) * (kPageSize / kTile) + position % kPageSize / kTile;
+}
+
+INLINE uint4* kv_tile(const Launch& launch, u32 layer, u32 index) {
+  return launch.kv + u64(layer * launch.pages * (kKvHeads * kPageSize / kTile) + index) * kKvTileWords;
 }
 
 // `Count` head vectors of one row, fresh from the QKV projection.
@@ -78,7 +82,7 @@ struct Rotation {
 INLINE void append_kv(const Launch& launch, int layer, int row, int kv_head) {
   const Step& step = shared().step;
   const u32 position = step.position[row], p = position % kTile;
-  uint4* tile = kv_tile(launch, layer, step.slot[row], kv_head, position);
+  uint4* tile = kv_tile(launch, layer, kv_tile_index(launch, step.slot[row], kv_head, position));
   const Rotation rotation(launch, layer, 1, position);
   HeadVectors<2> kv;
   kv.receive(launch, layer, row, kHeads + kv_head, kKvHeads);

@@ -11,6 +11,7 @@ extern "C" __global__ void __launch_bounds__(kThreads + 32 * kDepth, 1)
   do {
     stamp_clock(launch, 0);
     embed(launch);
+    plan_first_items(launch);
 #pragma unroll 1
     for (int layer = 0; layer < kLayers; ++layer) {
       // clang-format off

@@ -92,18 +92,18 @@ INLINE void project(const Launch& launch, Tape& tape, const Projection& p) {
     tape.wait(launch, 0, bytes);
   }
 
-  struct Item {
+  struct Finishing {
     decltype(p.prepare(Output{})) prepared;
     const float *sums, *squares;  // warp 0's
   };
   const auto prepare = [&](u32 first, u32 index) {
     const u32 lane = lane_id(), row = index / kPass * 2 + lane / kTile, tile = index % kPass;
     const float4* slot = &shared().warp[0].sums[tile * kMatrices][row / 8][sum_slot(lane % 8, row / 2 % 4)];
-    return Item{p.prepare({own_tile(first + tile), row, row < rows && first + tile < tiles}),
-                pinned(&slot->x + lane / 8 % 2 * 2 + row % 2),
-                In::kNormed ? pinned(shared().squares[row]) : nullptr};
+    return Finishing{p.prepare({own_tile(first + tile), row, row < rows && first + tile < tiles}),
+                     pinned(&slot->x + lane / 8 % 2 * 2 + row % 2),
+                     In::kNormed ? pinned(shared().squares[row]) : nullptr};
   };
-  Item item = prepare(0, warp);
+  Finishing item = prepare(0, warp);
   float4* const totals = pinned(&shared().warp[warp].sums[0][0][sum_slot(lane_id() / 4, lane_id() % 4)]);
 
   // An input that fits in registers is received once. A longer one is received again for each pass.

@@ -265,10 +265,10 @@ INLINE void report_and_trap(u64* p) {
 
 // ---- Within a block ----
 
-// Not `.aligned`: the feeder warps never come here, and in attention the others come by two ways.
+// Among the first `Threads` threads, which must all reach this same call.
 template <int Threads>
 INLINE void sync_threads() {
-  asm volatile("barrier.sync 1, %0;" ::"n"(Threads) : "memory");
+  asm volatile("barrier.sync.aligned 1, %0;" ::"n"(Threads) : "memory");
 }
 INLINE u32 load_acquire_shared(const u32* p) {
   u32 v;

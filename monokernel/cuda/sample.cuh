@@ -6,6 +6,7 @@
 #pragma once
 #include "select.cuh"
 
+constexpr float kLargestFloat = 0x1.fffffep127f;
 constexpr int kVocabTiles = ceil_div(kVocab, kTile);
 constexpr int kCells = kBlocks * kBlockCells, kLaneCells = ceil_div(kCells, 32);
 
@@ -33,7 +34,7 @@ struct Head {
                             ? noisy_score(row, shared().step.position[out.row], out.index(), logit)
                             : logit;
     atomicMax(&shared().best[out.row][out.place()],
-              fabsf(logit) <= 3.4028235e38f ? to_bid(score, out.index()) : kNonFiniteBid);
+              fabsf(logit) <= kLargestFloat ? to_bid(score, out.index()) : kNonFiniteBid);
   }
 };
 
@@ -54,50 +55,49 @@ INLINE u32 top_k_floor(const u64 (&cells)[kLaneCells], u32 k) {
 INLINE void list_candidates(const Launch& launch, int r, const u64 (&cells)[kLaneCells], float top) {
   const RowArgs& row = args_of(launch, r);
   Workspace& work = *launch.workspace;
-  u32 floor;
+  float floor;
   if (row.top_k) {
-    floor = top_k_floor(cells, row.top_k);
+    floor = from_key(top_k_floor(cells, row.top_k));
   } else {
     // Tokens under (1 - top_p) / vocabulary of the top one cannot add up to the mass that top-p leaves out.
-    const float least = fmaxf(row.log_min_p, logf((1.0f - row.top_p) * (1.0f / kVocab)));
-    const float logit = fmaf(least * 1.001f, fast_reciprocal(row.inverse_temperature), top);
-    floor = logit > minus_infinity() ? to_key(logit) - 1 : 0;
+    constexpr float kLn2 = 1.0f / kLog2E;
+    const float least = fmaxf(row.log_min_p, fast_log2((1.0f - row.top_p) * (1.0f / kVocab)) * kLn2);
+    floor = __fmaf_rd(least * 1.001f, fast_reciprocal(row.inverse_temperature), top);
   }
+  floor =
+      fmaxf(floor, -kLargestFloat);  // which also replaces the NaN of "no floor", and leaves out the padding
 
-  constexpr int kHeld = 10;
-  const int quads = own_tile_count(kVocabTiles) * 4;
-  u64 other_mass = 0;
+  constexpr u32 kHeld = 10;
+  const u32 quads = own_tile_count(kVocabTiles) * 4;
+  const auto token_at = [](u32 quad) { return own_tile(quad / 4) * kTile + quad % 4 * 4; };
+  const float* logits = work.logits[r];
 #pragma unroll 1
-  for (int first = lane_id(); first < quads; first += 32 * kHeld) {
-    const auto token_at = [](int quad) { return own_tile(quad / 4) * kTile + quad % 4 * 4; };
-    float4 held[kHeld];
+  for (u32 first = lane_id(); first < quads; first += 32 * kHeld) {
+    u64 chosen = 0;  // a bit for each logit
 #pragma unroll
-    for (int i = 0; i < kHeld; ++i)
-      if (first + 32 * i < quads)
-        held[i] = *reinterpret_cast<const float4*>(&work.logits[r][token_at(first + 32 * i)]);
-    u64 chosen = 0;  // a bit for each logit held
-#pragma unroll
-    for (int i = 0; i < kHeld; ++i) {
-      if (first + 32 * i >= quads) break;
-      const float logits[4] = {held[i].x, held[i].y, held[i].z, held[i].w};
-#pragma unroll
-      for (int j = 0; j < 4; ++j) {
-        if (to_key(logits[j]) >= floor && logits[j] > minus_infinity())
-          chosen |= 1ull << (4 * i + j);
-        else if (row.top_k == 0)
-          other_mass += mass_of(row, logits[j], top);
-      }
+    for (u32 i = 0; i < kHeld; ++i) {
+      const bool inside = first + 32 * i < quads;
+      const float4 x = *reinterpret_cast<const float4*>(logits + token_at(inside ? first + 32 * i : first));
+      chosen |=
+          u64(inside ? (x.x >= floor) | (x.y >= floor) << 1 | (x.z >= floor) << 2 | (x.w >= floor) << 3 : 0)
+          << 4 * i;
     }
     if (!chosen) continue;
+#pragma unroll 1
     for (u32 at = atomicAdd(&work.listed[r], __popcll(chosen)); chosen; chosen &= chosen - 1) {
-      const int bit = __ffsll(chosen) - 1, token = token_at(first + bit / 4 * 32) + bit % 4;
-      work.candidates[r][at++] = {to_key(work.logits[r][token]), u32(token)};
+      const u32 bit = __ffsll(chosen) - 1, token = token_at(first + bit / 4 * 32) + bit % 4;
+      work.candidates[r][at++] = {to_key(logits[token]), token};
     }
   }
-  if (row.top_k == 0) {
-    other_mass = lanes_sum(other_mass);
-    if (lane_id() == 0) atomicAdd(&work.other_mass[r], other_mass);
-  }
+
+  if (row.top_k || row.top_p == 1.0f) return;
+  u64 other_mass = 0;
+#pragma unroll 1
+  for (u32 i = lane_id(); i < quads * 4; i += 32)
+    if (const float logit = logits[token_at(i / 4) + i % 4]; logit < floor)
+      other_mass += mass_of(row, logit, top);
+  other_mass = lanes_sum(other_mass);
+  if (lane_id() == 0) atomicAdd(&work.other_mass[r], other_mass);
 }
 
 // Leaves each sampling row's token in step.token, in every block, or -1 for a non-finite logit.

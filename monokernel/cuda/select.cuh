@@ -21,6 +21,7 @@ struct Draw {
     if (thread_id() == 0) s.winner = 0, s.threshold = 0;
     const u32 threshold = count <= kThreads ? threshold_of_few() : threshold_of_many();
     u64 best = 0;
+#pragma unroll 1
     for (u32 i = thread_id(); i < count; i += kThreads) {
       const uint2 c = candidates[i];
       if (c.x >= threshold && (from_key(c.x) - top) * row.inverse_temperature >= row.log_min_p)
@@ -56,7 +57,7 @@ struct Draw {
     u32 above = 0;
     u64 mass_above = 0;
     if (mine) {
-#pragma unroll 8
+#pragma unroll 4
       for (u32 i = 0; i < count; ++i) {
         const ulonglong2 other = s.few[i];
         if (u32(other.y) > key) ++above, mass_above += other.x;
@@ -76,6 +77,7 @@ struct Draw {
     for (int by_mass = row.top_k == 0 || row.top_k >= count; by_mass <= (row.top_p < 1.0f); ++by_mass) {
       u64 kept = 0;
       if (by_mass)
+#pragma unroll 2
         for (u32 i = thread_id(); i < count; i += kThreads)
           kept += candidates[i].x >= threshold ? mass(candidates[i].x) : 0;
       threshold = max(threshold, radix_select(by_mass, by_mass ? nucleus_mass(block_sum(kept)) : row.top_k));
@@ -110,6 +112,7 @@ struct Draw {
       u64 through = running_sum(own);
       if (lane_id() == 31) s.warp_totals[warp_id()] = through;
       sync_block();
+#pragma unroll 1
       for (int w = 0; w < warp_id(); ++w) through += s.warp_totals[w];
       if (through >= needed && through - own < needed) s.digit = bin, s.before = through - own;
       sync_block();

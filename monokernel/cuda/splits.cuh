@@ -8,7 +8,7 @@
 // writes the new keys and values, so a block barrier is all that orders them. The *old* splits are dealt to
 // all warps.
 #pragma once
-#include "block.cuh"
+#include "kv.cuh"
 
 constexpr int kItemRows = 8 / kQueryGroup;
 constexpr int kShortEnd = kShortSplits * kShortSplit;
@@ -33,55 +33,67 @@ INLINE void plan_runs(Step& step) {
   if (row == 0) step.runs = __popc(starters);
 }
 
-struct Item {
-  int first_row, rows, kv_head, split;
-  bool fresh;
-};
-
 // Counted from the last block, since the last blocks have the fewest output tiles.
-INLINE int attention_block() { return kBlocks - 1 - block_id(); }
+INLINE u32 attention_block() { return kBlocks - 1 - block_id(); }
 
-// This warp's items: its share of the block's fresh splits, then its share of the old ones.
-struct Items {
-  u32 owner = attention_block();  // run * kKvHeads + KV head
-  u32 fresh = uniform_warp_id();
-  u32 old;
-
-  // The old items start at the first warp that has no fresh one when every run is a single row.
-  INLINE Items() {
-    constexpr u32 kWorkers = kWarps * kBlocks;
-    old = (uniform_warp_id() * kBlocks + attention_block() + kWorkers -
-           shared().step.runs * kKvHeads % kWorkers) %
-          kWorkers;
+// Writes the item that follows `cursor`: first the warp's share of its block's fresh splits, then its share
+// of the old ones.
+INLINE void plan_item(const Launch& launch, Cursor cursor, Item& item) {
+  const Step& step = shared().step;
+  Run run = {};
+  u32 group = 0, kv_head = 0, split = 0;
+  bool fresh = false;
+  while (!fresh && cursor.owner < step.runs * kKvHeads) {
+    run = step.run[cursor.owner / kKvHeads];
+    const u32 straddles = split_of(step.position[run.first_row + run.rows - 1]) - run.old_splits;  // 0 or 1
+    const u32 items = row_groups(run.rows) << straddles;
+    fresh = cursor.fresh < items;
+    group = cursor.fresh >> straddles, kv_head = cursor.owner % kKvHeads,
+    split = run.old_splits + (cursor.fresh & straddles);
+    if (fresh)
+      cursor.fresh += kWarps;
+    else
+      cursor.fresh -= items, cursor.owner += kBlocks;
   }
-
-  INLINE bool next(Item& item) {
-    const Step& step = shared().step;
-    for (; owner < step.runs * kKvHeads; owner += kBlocks) {
-      const Run run = step.run[owner / kKvHeads];
-      const u32 splits =
-          split_of(step.position[run.first_row + run.rows - 1]) - run.old_splits + 1;  // one or two
-      if (fresh < row_groups(run.rows) * splits) {
-        item =
-            of(run, fresh >> (splits - 1), owner % kKvHeads, run.old_splits + (fresh & (splits - 1)), true);
-        fresh += kWarps;
-        return true;
-      }
-      fresh -= row_groups(run.rows) * splits;
+  bool found = fresh;
+  if (!fresh) {
+    const u32 index = count_lanes(lane_id() < step.runs && step.run[lane_id() % kRows].old_end <= cursor.old);
+    if ((found = index < step.runs)) {
+      run = step.run[index];
+      const u32 within = cursor.old - (index ? step.run[index - 1].old_end : 0), rest = within / kKvHeads;
+      group = rest / run.old_splits, kv_head = within % kKvHeads, split = rest % run.old_splits;
+      cursor.old += kWarps * kBlocks;
     }
-    const int index = count_lanes(lane_id() < step.runs && step.run[lane_id() % kRows].old_end <= old);
-    if (index == step.runs) return false;
-    const Run run = step.run[index];
-    const u32 within = old - (index ? step.run[index - 1].old_end : 0), rest = within / kKvHeads;
-    const u32 group = run.rows <= kItemRows ? 0 : rest / run.old_splits;
-    item = of(run, group, within % kKvHeads, rest - group * run.old_splits, false);
-    old += kWarps * kBlocks;
-    return true;
   }
 
- private:
-  static INLINE Item of(const Run& run, int group, int kv_head, int split, bool fresh) {
-    return {run.first_row + group * kItemRows, min(kItemRows, run.rows - group * kItemRows), kv_head, split,
-            fresh};
+  __syncwarp();  // the item that this replaces has been read
+  if (lane_id() == 0) {
+    item.rows = item.start = item.end = 0;
+    if (found) {
+      const int first_row = run.first_row + group * kItemRows,
+                rows = min(kItemRows, run.first_row + run.rows - first_row);
+      const int position = step.position[first_row], slot = step.slot[first_row];
+      const int start = split_start(split), end = min(split_start(split + 1), position + rows);
+      item = {
+          start,   end,  kv_tile_index(launch, slot, kv_head, start), fresh, first_row, rows, position, slot,
+          kv_head, split};
+    }
+    item.next = cursor;
   }
-};
+  __syncwarp();  // before the other lanes read it
+}
+
+// Every layer of a step has the same items, so each warp works out its first two just once.
+INLINE void plan_first_items(const Launch& launch) {
+  constexpr u32 kWorkers = kWarps * kBlocks;
+  const u32 warp = uniform_warp_id();
+  // The old items start at the first warp that has no fresh one when every run is a single row.
+  Cursor cursor = {
+      attention_block(), warp,
+      (warp * kBlocks + attention_block() + kWorkers - shared().step.runs * kKvHeads % kWorkers) % kWorkers};
+#pragma unroll 1
+  for (int i = 0; i < 2; ++i) {
+    plan_item(launch, cursor, shared().items[warp][i]);
+    cursor = shared().items[warp][i].next;
+  }
+}
