@@ -53,7 +53,7 @@ FORMS = {
     "default": {},
     "barriers-registers": {"tagged": False, "bulk_feed": False, "chunk_bytes": 8192, "depth": 3}
     | _SMALL_RING,
-    "barriers-bulk": {"tagged": False, "bulk_feed": True, "chunk_bytes": 1024, "depth": 4} | _SMALL_RING,
+    "barriers-bulk": {"tagged": False, "bulk_feed": True, "chunk_bytes": 1536, "depth": 4} | _SMALL_RING,
     "tagged-registers": {
         "tagged": True,
         "bulk_feed": False,

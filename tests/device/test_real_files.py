@@ -19,7 +19,7 @@ QUESTION = "What is the capital of France?"
 
 def check_file(open_device, path, sizes):
     model = load_model(path)
-    if model.config.vocab < 1000:
+    if model.weights.config.vocab < 1000:
         tokens = some_tokens(sum(sizes))
     else:
         tokens = model.template.encode([{"role": "user", "content": QUESTION}])[: sum(sizes)]
