@@ -72,6 +72,20 @@ Handler funnel_shift(Decoder& d) {
   return lanewise([](u32 a, u32 b, u32 n) { return u32((u64(b) << 32 | a) >> (n & 31)); });
 }
 
+// bmsk and szext, whose bit counts either wrap at 32 or are clamped to it.
+void decode_counted(Decoder& d) {
+  Operand limit = d.literal(d.need_one({"wrap", "clamp"}) ? ~0u : 31);
+  Type type = d.take_type();
+  Handler run = lanewise([](u32 at, u32 n, u32 keep) {
+    return insert_field(~0u, 0u, std::min(at & keep, 32u), std::min(n & keep, 32u));
+  });
+  if (d.opcode == "szext")
+    run = for_integer(type, []<class T>(T) {
+      return lanewise([](T a, u32 n, u32 keep) { return extract_field(a, 0, std::min(n & keep, 32u)); });
+    });
+  d.emit(run, {d.result(0)}, {d.source(1), d.source(2), limit});
+}
+
 Handler of_width(std::string_view op, Type type) {
   return for_width(type, [&]<class T>(T) -> Handler {
     if (op == "and") return lanewise([](T a, T b) { return a & b; });
@@ -106,6 +120,7 @@ Handler of_integer(Decoder& d, Type type) {
 }  // namespace
 
 bool decode_bits(Decoder& d) {
+  if (d.opcode == "bmsk" || d.opcode == "szext") return decode_counted(d), true;
   Type type = d.last_type();
   Handler run = nullptr;
   if (d.opcode == "lop3" && d.arg_count() == 5) run = lop3;

@@ -9,8 +9,7 @@ using Wider =
                        std::conditional_t<sizeof(T) == 4, std::conditional_t<std::is_signed_v<T>, s64, u64>,
                                           std::conditional_t<std::is_signed_v<T>, s32, u32>>>;
 
-// mul is mad with an addend of zero.
-void decode_multiply(Decoder& d, Type type) {
+Handler multiply_add(Decoder& d, Type type) {
   Handler run = nullptr;
   switch (d.need_one({"lo", "hi", "wide"})) {
     case 0:
@@ -30,7 +29,7 @@ void decode_multiply(Decoder& d, Type type) {
       });
   }
   if (!run) d.refuse();
-  d.emit(run, {d.result(0)}, {d.source(1), d.source(2), d.opcode == "mad" ? d.source(3) : d.literal(0)});
+  return run;
 }
 
 void decode_multiply24(Decoder& d, Type type) {
@@ -58,6 +57,29 @@ void decode_dot(Decoder& d, Type a_type) {
     return sum;
   });
   d.emit(run, {d.result(0)}, {d.source(1), d.source(2), d.source(3), d.literal(form)});
+}
+
+// Extended precision: add, sub and mad that write the carry flag (.cc), read it (addc, subc, madc), or both.
+void decode_with_carry(Decoder& d, Type type) {
+  Operand a = d.source(1), b = d.source(2), carry_in = d.opcode.size() == 4 ? d.carry() : d.literal(0);
+  if (d.opcode.starts_with("mad")) {
+    Operand product = d.temporary();
+    d.emit(multiply_add(d, type), {product}, {a, b, d.literal(0)});
+    a = product, b = d.source(3);
+  }
+  Handler run = for_width(type, []<class T>(T) -> Handler {
+    return [](Warp& warp, const Inst& inst, Mask lanes) {
+      for (int lane : Bits{lanes}) {
+        Wider<T> x = get<T>(warp.cells(inst.op[2]), lane), y = get<T>(warp.cells(inst.op[3]), lane);
+        y += get<bool>(warp.cells(inst.op[4]), lane);
+        Wider<T> total = inst.mode ? x - y : x + y;
+        put<T>(warp.cells(inst.op[0]), lane, total);
+        put<u32>(warp.cells(inst.op[1]), lane, total >> 8 * sizeof(T) & 1);
+      }
+    };
+  });
+  d.emit(run, {d.result(0), d.take("cc") ? d.carry() : d.temporary()}, {a, b, carry_in}).mode =
+      d.opcode.starts_with("sub");
 }
 
 s32 saturate(s64 value) { return std::clamp<s64>(value, INT32_MIN, INT32_MAX); }
@@ -88,8 +110,11 @@ Handler simple(Decoder& d, Type type) {
 
 bool decode_integer(Decoder& d) {
   std::string_view op = d.opcode;
-  if (op == "mul" || op == "mad") {
-    decode_multiply(d, d.take_type());
+  if (op == "addc" || op == "subc" || op == "madc" || d.has("cc")) {
+    decode_with_carry(d, d.take_type());
+  } else if (op == "mul" || op == "mad") {
+    d.emit(multiply_add(d, d.take_type()), {d.result(0)},
+           {d.source(1), d.source(2), op == "mad" ? d.source(3) : d.literal(0)});
   } else if (op == "mul24" || op == "mad24") {
     decode_multiply24(d, d.take_type());
   } else if (op == "dp4a" || op == "dp2a") {

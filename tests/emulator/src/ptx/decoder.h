@@ -31,7 +31,8 @@ class Decoder {
   Operand result(size_t index) { return result(arg(index)); }
   Operand literal(u64 value);
   Operand temporary();
-  bool is_wide(const Arg& arg);  // a 64-bit register
+  Operand carry() const { return carry_; }  // the condition code
+  bool is_wide(const Arg& arg);             // a 64-bit register
   bool is_predicate(const Arg& arg) { return arg.kind == Arg::Name && lookup(arg.name).predicate; }
 
   // A memory operand, ready to pass to `emit` as its `base`.
@@ -80,6 +81,7 @@ class Decoder {
   std::vector<Frame> frames_;  // calls are inlined, one frame each
   std::unordered_map<std::string, Symbol> module_shared_;
   std::vector<u8> widths_;
+  Operand carry_ = new_register(1);
   std::vector<u32> labels_;
   std::unordered_map<u64, u32> literals_;
   const Statement* statement_ = nullptr;

@@ -10,6 +10,18 @@ bool morally_strong(const Record& a, const Record& b) {
 
 const char* name_of(const Record& record) { return record.manner.writes ? "write" : "read"; }
 
+// Rows from `warps` on are asynchronous copies.
+const char* why_unordered(const Record& earlier, const Record& now, u32 warps) {
+  if (earlier.row >= warps) return "the asynchronous copy has not been waited for";
+  if (now.row >= warps) return "nothing makes the asynchronous copy wait for the earlier access";
+  if (earlier.manner.atomic_bytes && now.manner.atomic_bytes)
+    return earlier.manner.atomic_bytes == now.manner.atomic_bytes
+               ? "the scope .cta does not reach another block"
+               : "strong accesses of different sizes are not atomic";
+  return earlier.block == now.block ? "no barrier, and no release and acquire, orders them"
+                                    : "no release and acquire of scope .gpu or wider orders them";
+}
+
 // Whether two lanes of a store write the same bytes. Its operands are the elements, then the address.
 bool store_alike(const Warp& warp, const Inst& inst, int a, int b, u32 element) {
   u32 keep = element < 4 ? (1u << 8 * element) - 1 : ~0u;
@@ -74,14 +86,7 @@ void RaceChecker::check_against(const Check& check, const History& history, cons
       if (earlier.manner.writes && earlier.manner.atomic_bytes &&
           std::ranges::any_of(granule.reads.records, saw_it))
         continue;
-      bool strong = earlier.manner.atomic_bytes && now.manner.atomic_bytes;
-      report(check, earlier, generic,
-             earlier.row >= check.warp.block->warps.size() ? "the asynchronous copy has not been waited for"
-             : strong && earlier.manner.atomic_bytes != now.manner.atomic_bytes
-                 ? "strong accesses of different sizes are not atomic"
-             : strong                     ? "the scope .cta does not reach another block"
-             : earlier.block == now.block ? "no barrier, and no release and acquire, orders them"
-                                          : "no release and acquire of scope .gpu or wider orders them");
+      report(check, earlier, generic, why_unordered(earlier, now, check.warp.block->warps.size()));
     }
     if (now.manner.bulk && !earlier.manner.bulk && !ordered(check, earlier, check.proxy))
       report(check, earlier, generic, "no fence.proxy.async lies between that access and the bulk copy");
