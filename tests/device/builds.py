@@ -11,6 +11,7 @@ import numpy as np
 
 from monokernel.kernel.tuning import default_tuning
 from monokernel.loader.synthetic import Shape, random_weights
+from monokernel.runtime.cuda import doctor_model
 
 MODELS = {
     # Head norms, heads of 128, and enough tokens for the sampler's many-candidate path.
@@ -24,27 +25,8 @@ MODELS = {
         Shape("qwen2", n_layers=3, hidden=96, ffn=3 * 2048 + 288, n_heads=7, n_kv_heads=1),
         {"*": "Q4_0", "blk.1.ffn_down": "Q4_1", "token_embd": "Q5_0"},
     ),
-    # Adjacent RoPE pairs, a group of one, and all thirteen types.
-    "llama": (
-        Shape("llama", n_kv_heads=4),
-        {
-            "token_embd": "Q4_K",
-            "blk.0.attn_q": "Q4_0",
-            "blk.0.attn_k": "Q5_1",
-            "blk.0.attn_v": "F32",
-            "blk.1.attn_q": "IQ4_XS",
-            "blk.1.attn_k": "Q4_0",
-            "blk.1.attn_v": "Q5_1",
-            "blk.0.attn_output": "Q4_1",
-            "blk.1.attn_output": "BF16",
-            "blk.0.ffn_gate": "Q5_0",
-            "blk.0.ffn_up": "Q8_0",
-            "blk.1.ffn_gate": "IQ4_NL",
-            "blk.1.ffn_up": "F16",
-            "blk.0.ffn_down": "Q5_K",
-            "blk.1.ffn_down": "Q6_K",
-        },
-    ),
+    # The doctor's: adjacent RoPE pairs, a group of one, and all thirteen types.
+    "llama": (doctor_model.SHAPE, doctor_model.TYPES),
 }
 
 _SMALL_RING = {"shared_kib": 64, "pass_tiles": 2}
