@@ -1,12 +1,16 @@
 """Files that llama.cpp's quantizer made, and a trained model's outliers."""
 
 import shutil
+from functools import partial
 
 import pytest
 
 from monokernel.errors import MonokernelError
+from monokernel.kernel.compiler import compile_plans
+from monokernel.kernel.plan import make_plan
 from monokernel.loader.convert import convert
 from monokernel.loader.model import DEFAULT_MODEL, load_model
+from monokernel.runtime.cuda import device as cuda
 from tests.device.drive import TOLERANCE, logits_of, reference, room, some_tokens, worst_error
 from tests.loader.oracles import llama
 from tests.models import tiny_gguf
@@ -26,7 +30,7 @@ def check_file(open_device, path, sizes):
     ours = logits_of(open_device(model.weights), tokens, sizes)
     error = worst_error(ours, logits_of(reference(model.weights, room()), tokens))
     print(f"{model.name}: worst relative error {error:.2e} over {len(tokens)} positions")
-    assert error < TOLERANCE
+    assert error < TOLERANCE, model.name
 
 
 def or_skip(fetch):
@@ -58,9 +62,15 @@ def test_smollm2_from_llama_quantize(open_device, smollm2_f16, tmp_path, mix):
     path.unlink()
 
 
-@pytest.mark.parametrize("mix", MIXES)
 @pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3"])
-def test_a_tiny_model_from_llama_quantize(open_device, tmp_path, architecture, mix):
-    path = tmp_path / f"{architecture}-{mix}.gguf"
-    llama("llama-quantize", tiny_gguf(tmp_path / "f16.gguf", architecture, "F16"), path, mix, 1)
-    check_file(open_device, path, (16, 15, 1, 4))
+def test_tiny_models_from_llama_quantize(open_device, gpu, tmp_path, monkeypatch, architecture):
+    """Steps of up to eight rows need only one of the two builds, which halves the compilations."""
+    source = tiny_gguf(tmp_path / "f16.gguf", architecture, "F16")
+    paths = [tmp_path / f"{architecture}-{mix}.gguf" for mix in MIXES]
+    for path, mix in zip(paths, MIXES, strict=True):
+        llama("llama-quantize", source, path, mix, 1)
+    card = {"blocks": gpu.sms, "shared_bytes": gpu.shared_bytes}
+    compile_plans([make_plan(load_model(path).outline, gpu.arch, **card) for path in paths], [8])
+    monkeypatch.setattr(cuda, "compile_plans", partial(compile_plans, row_counts=[8]))
+    for path in paths:
+        check_file(open_device, path, (8, 8, 8, 7, 1, 4))

@@ -1,0 +1,81 @@
+"""What is settled before the kernel is compiled: sizes, refusals and the tapes."""
+
+from dataclasses import replace
+
+import gguf
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from monokernel.errors import MonokernelError
+from monokernel.kernel.formats import UNIT_BYTES, packed_bytes
+from monokernel.kernel.plan import make_plan
+from monokernel.kernel.tape import lay_out
+from monokernel.kernel.tuning import Tuning
+from monokernel.loader.encodings import MATRIX_TYPES
+from monokernel.loader.synthetic import Shape, outline_weights
+
+
+def outline(types="Q4_0", **shape):
+    return outline_weights(Shape(**shape).config(), types)
+
+
+@pytest.mark.parametrize("type", MATRIX_TYPES)
+def test_packed_weights_take_at_most_3_percent_more_than_the_file(type):
+    weights, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[type]]
+    assert packed_bytes(type, 2048, 6144) <= 1.03 * 2048 * 6144 / weights * size
+
+
+@pytest.mark.parametrize(
+    ("change", "problem"),
+    [
+        ({"head_dim": 96}, "head size is 96"),
+        ({"n_heads": 18}, "18 query heads for 2 KV heads"),
+        ({"n_heads": 3}, "3 query heads for 2 KV heads"),
+        ({"hidden": 240}, "hidden size of 240"),
+        ({"ffn": 500}, "feed-forward size of 500"),
+        ({"vocab": 2**18 + 1}, "vocabulary of 262,145"),
+    ],
+)
+def test_a_shape_that_the_kernel_cannot_run_is_refused_by_name(change, problem):
+    weights = outline_weights(replace(Shape().config(), **change), "F16")
+    with pytest.raises(MonokernelError, match=f"{problem}.*--device cpu"):
+        make_plan(weights, 90)
+
+
+def test_a_tuning_that_the_card_cannot_run_is_refused():
+    with pytest.raises(MonokernelError, match="sm_90 or later"):
+        make_plan(outline(), 80, tuning=Tuning(bulk_feed=True))
+    with pytest.raises(MonokernelError, match="no profile for sm_70"):
+        make_plan(outline(), 70)
+
+
+@pytest.mark.parametrize(
+    "change", [{"chunk_bytes": 100}, {"depth": 0}, {"pass_tiles": 3}, {"long_split": 24}]
+)
+def test_a_tuning_that_breaks_a_rule_is_refused(change):
+    with pytest.raises(MonokernelError, match="breaks the rule"):
+        Tuning(**change)
+
+
+@given(
+    blocks=st.integers(1, 170),
+    pass_tiles=st.sampled_from([2, 4, 6, 8]),
+    hidden=st.integers(1, 80),
+    ffn=st.integers(1, 200),
+    types=st.lists(st.sampled_from(["Q4_0", "Q5_1", "Q8_0", "F16"]), min_size=3, max_size=3),
+)
+def test_units_fill_the_tapes_without_gap_or_overlap(blocks, pass_tiles, hidden, ffn, types):
+    mix = dict(zip(["*", "blk.0.attn_k", "ffn_up"], types, strict=True))
+    weights = outline(mix, hidden=32 * hidden, ffn=32 * ffn)
+    plan = make_plan(weights, 90, blocks=blocks, tuning=Tuning(pass_tiles=pass_tiles))
+    tapes = lay_out(plan)
+    starts = np.concatenate([places.ravel() for places in tapes.places])
+    sizes = np.repeat([UNIT_BYTES[m.type] for m in plan.matrices], [places.size for places in tapes.places])
+    # Every unit ends where another begins or where a tape ends.
+    np.testing.assert_array_equal(
+        np.sort([*starts, *tapes.starts + tapes.step_bytes]), np.sort([*starts + sizes, *tapes.starts])
+    )
+    assert len(set(starts)) == len(starts) and not (starts % 16).any()
+    assert (tapes.starts + tapes.step_bytes).max() + plan.tuning.chunk_bytes <= tapes.total_bytes

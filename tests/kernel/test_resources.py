@@ -1,0 +1,60 @@
+"""What ptxas makes of the kernel for real models' shapes."""
+
+import re
+import shutil
+import subprocess
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+from monokernel.kernel.compiler import ARCHITECTURES, compile_plans
+from monokernel.kernel.plan import make_plan
+from monokernel.loader.model import load_model
+from tests.emulator.cards import ARCHITECTURES as CARDS
+
+SHAPES = ["qwen3-0.6b", "qwen3-1.7b", "qwen3-8b", "llama-3.2-1b"]
+EVERY = [(f"{shape}:Q4_K_M", arch) for shape in SHAPES for arch in ARCHITECTURES]
+QUICK = [("qwen3-1.7b:Q4_K_M", 75), ("qwen3-1.7b:Q4_0", 90)]
+#: For each mma of 256 Q4_0 weights, with its share of the unit's loads, addressing and sums.
+MOST_INSTRUCTIONS = 14
+
+
+def plan_of(model, arch):
+    return make_plan(load_model(f"synthetic:{model}").outline, arch)
+
+
+@pytest.mark.parametrize(
+    ("model", "arch"),
+    [*QUICK, *(pytest.param(*pair, marks=pytest.mark.slow) for pair in EVERY if pair not in QUICK)],
+    ids=lambda value: value if isinstance(value, str) else f"sm_{value}",
+)
+def test_nothing_spills_and_a_block_fits_each_sm(model, arch):
+    plan, card = plan_of(model, arch), CARDS[f"sm_{arch}"]
+    assert plan.blocks == card.sms and plan.shared_bytes <= card.shared_per_block
+    for binary in compile_plans([plan]):
+        assert (binary.stack_bytes, binary.spill_bytes) == (0, 0)
+        # An SM has four files of 16,384 registers. A warp's come from one of them, eight a thread at a time.
+        assert -(-plan.threads // 128) * 32 * -(-binary.registers // 8) * 8 <= 16_384
+
+
+def disassemble(cubin, folder):
+    """The kernel's instructions, with its labels."""
+    wheel = Path(sysconfig.get_path("purelib")).glob("nvidia/*/bin/nvdisasm")
+    if not (nvdisasm := next(wheel, None) or shutil.which("nvdisasm")):
+        pytest.skip("nvdisasm is absent: pip install nvidia-cuda-nvdisasm")
+    (folder / "kernel.cubin").write_bytes(cubin)
+    listing = subprocess.run(
+        [nvdisasm, "-c", folder / "kernel.cubin"], capture_output=True, text=True, check=True
+    )
+    found = re.findall(r"^(\.L_\w+):|/\*[0-9a-f]{4,}\*/\s+(?:@!?U?P\w+ )?(\w+)", listing.stdout, re.MULTILINE)
+    return ["LABEL" if label else opcode for label, opcode in found]
+
+
+def test_the_q4_0_loop_stays_short_and_nothing_uses_local_memory(tmp_path):
+    opcodes = disassemble(compile_plans([plan_of("qwen3-1.7b:Q4_0", 90)], [8])[0].cubin, tmp_path)
+    assert "UBLKCP" in opcodes and not {"LDL", "STL"} & set(opcodes)
+    # A unit is straight-line code. Four projections are in Q4_0, and the head's Q6_K is longer.
+    blocks = [block.split() for block in re.split(r"\b(?:LABEL|BRA)\b", " ".join(opcodes))]
+    lengths = sorted(len(block) / block.count("HMMA") for block in blocks if block.count("HMMA") >= 16)
+    assert len(lengths) >= 5 and max(lengths[:-1]) <= MOST_INSTRUCTIONS, lengths
