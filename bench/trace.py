@@ -22,12 +22,12 @@ def _name(stage: Stage) -> str:
 
 @dataclass(frozen=True, slots=True)
 class Timeline:
-    #: Microseconds since the step began, as [block, layer, stage, moment, warp]. NaN where a warp left no stamp.
+    #: Microseconds since the step began, as [block, layer, stage, moment, warp]. NaN for no stamp.
     times: NDArray[np.float64]
 
     @classmethod
     def from_stamps(cls, stamps: NDArray[Any]) -> Timeline:
-        """Each SM counts its own cycles. Its readings of the shared clock at both ends of the step align them."""
+        """Each SM counts its own cycles. Readings of the shared clock at both ends of the step align them."""
         ns = (stamps["clock_ns"] - stamps["clock_ns"].min()).astype(np.float64)
         start = stamps["clock_cycles"][:, 0]
         ns_per_cycle = (ns[:, 1] - ns[:, 0]).sum() / (stamps["clock_cycles"][:, 1] - start).sum()

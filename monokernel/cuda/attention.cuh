@@ -100,10 +100,16 @@ INLINE void attend_item(const Launch& launch, int layer, const Item& item, bool 
   };
   if (start < end) {
     tile = kv_tile(launch, layer, item.first_tile);
-    if (!item.fresh) load_first_tile();  // old positions need not wait for the queries
+    if (!item.fresh || kWarmFresh) load_first_tile();  // old positions need not wait for the queries
 #pragma unroll 1
     for (int p = start + kTile; p < end; p += kTile) prefetch(tile_at(layer, p));
     stage_queries(launch, layer, item);
+  }
+  if constexpr (kWarmFresh) {
+    u32 junk = 0;
+#pragma unroll
+    for (int j = 0; j < kHeadMmas; ++j) junk |= keys[j].x ^ values[j].x;
+    if (junk == 0x12345678) sleep_ns(1);
   }
   if (sync) sync_block();  // the block's new keys and values are written
   if (start >= end) return;

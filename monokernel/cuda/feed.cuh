@@ -108,6 +108,14 @@ INLINE void feed_with(const Launch& launch) {
        chunk += kDepth, in_step += kDepth, slot = (slot + kDepth) % kRingChunks) {
     while (in_step >= per_step) in_step -= per_step;
     const u32 position = chunk * kChunkBytes;
+    // Waits until fewer than `chunks` of those before this one are still to land.
+    const auto await_landing = [&](u32 chunks) {
+      for (Patience<kWaitRing> patience{launch};
+           __any_sync(kAllLanes, position - load_acquire_shared(&feed.landed) >= chunks * kChunkBytes);
+           patience.spend())
+        if (finished()) return false;
+      return true;
+    };
     copy.request(launch.tape + span.start + u64(in_step) * kChunkBytes);
     for (Patience<kWaitRing> patience{launch};
          __any_sync(kAllLanes, int(position - load_acquire_shared(consumed)) > kRingBytes - kChunkBytes);
@@ -115,11 +123,12 @@ INLINE void feed_with(const Launch& launch) {
       if (finished()) return;
       sleep_ns(64);
     }
+    // The head waits on nothing but its weights, so it may have more chunks in flight than the layers.
+    if (kLayerDepth < kDepth && u64(in_step) * kChunkBytes < span.layer_bytes && !await_landing(kLayerDepth))
+      return;
     __syncwarp();  // each lane's acquire comes before every lane's writes
     copy.deliver(launch, slot * kChunkBytes);
-    for (Patience<kWaitRing> patience{launch};
-         __any_sync(kAllLanes, load_acquire_shared(&feed.landed) != position); patience.spend())
-      if (finished()) return;
+    if (!await_landing(1)) return;  // chunks are announced in order
     if (lane_id() == 0) store_release_shared(&feed.landed, position + kChunkBytes);
   }
 }

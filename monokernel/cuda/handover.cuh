@@ -1,11 +1,14 @@
 // How a projection's input travels from the blocks that make it to all the blocks that read it.
 //
 // Eight consecutive f16 values of one row are a *word*: a 128-bit scalar, stored and loaded atomically, and
-// exactly one lane's B operand for a group of 32 inputs. The first two values are rounded so that their
-// lowest bits carry a message:
+// exactly one lane's B operand for a group of 32 inputs. The XOR of its first two registers carries a
+// message:
 //
 //   bit 0    the *phase*, which flips with every write to this word
 //   bit 16   *wide*: the word would overflow f16, so it holds its values divided by 4096
+//
+// Where such a bit comes out wrong, the smaller of the two values behind it rounds the other way. So the
+// message takes no space, and the large values that dominate a product keep their full precision.
 //
 // A reader polls until it sees the phase that it expects. That needs no fence, because the word is its own
 // flag. Nothing overwrites a word too early, because its next value depends on the output of every reader.
@@ -24,20 +27,27 @@ INLINE u32 phase_of(int layer) { return layer < kPhasedLayers ? ~layer & 1 : 0; 
 // For buffers whose readers change from step to step: a full counter of layers.
 INLINE u32 layer_tag(int layer) { return shared().step.epoch * kLayers + layer + 1; }
 
-// Cuts x to ten bits, so that giving its f16 the lowest bit `odd` leaves the nearest value that has that bit.
-INLINE float make_room(float x, bool odd) {
-  const float big = x * 16385.0f;  // Veltkamp's split, which rounds and keeps a NaN
-  return odd ? __uint_as_float(__float_as_uint(x) & ~0x3fff) : big - (big - x);
-}
+INLINE u32 message_of(const uint4& word) { return word.x ^ word.y; }
 
 INLINE uint4 to_word(const float (&v)[8], u32 phase) {
   const float peak = fmaxf(fmaxf(fmaxf(fabsf(v[0]), fabsf(v[1])), fmaxf(fabsf(v[2]), fabsf(v[3]))),
                            fmaxf(fmaxf(fabsf(v[4]), fabsf(v[5])), fmaxf(fabsf(v[6]), fabsf(v[7]))));
   const bool wide = peak > 65000.0f / kPrescale;
   const float s = wide ? kPrescale / kWideFactor : kPrescale;
-  const half2 first = to_half2(make_room(v[0], phase) * s, make_room(v[1], wide) * s);
-  return {and_or(first, ~(kPhaseBit | kWideBit), phase | (wide ? kWideBit : 0)), to_half2(v[2] * s, v[3] * s),
-          to_half2(v[4] * s, v[5] * s), to_half2(v[6] * s, v[7] * s)};
+  half2 nearest[2], other[2];  // the two f16s on either side of each value
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    nearest[i] = to_half2(v[2 * i] * s, v[2 * i + 1] * s);
+    other[i] = 2 * truncate_to_half2(v[2 * i] * s, v[2 * i + 1] * s) + 0x00010001 - nearest[i];
+  }
+  // Compared as integers, a NaN is the larger, and survives.
+  const auto less = [&](int i) { return __float_as_uint(v[i]) << 1 < __float_as_uint(v[i + 2]) << 1; };
+  const u32 first_is_smaller = (less(0) ? 0x0000ffff : 0) | (less(1) ? 0xffff0000 : 0);
+  const u32 wrong =
+      ((nearest[0] ^ nearest[1] ^ (wide ? phase | kWideBit : phase)) & (kPhaseBit | kWideBit)) * 0xffff;
+  const auto pick = [&](int i, u32 mask) { return (other[i] & mask) | (nearest[i] & ~mask); };
+  return {pick(0, wrong & first_is_smaller), pick(1, wrong & ~first_is_smaller), to_half2(v[4] * s, v[5] * s),
+          to_half2(v[6] * s, v[7] * s)};
 }
 
 // A row's sum of squares travels beside its words, as one f32 for each tile with the phase in its lowest bit.
@@ -69,10 +79,10 @@ struct Operands {
     constexpr int kUnits = Inbox<Cols, Normed>::kUnits;
     const int rows = shared().step.rows, lane = lane_id(), t = lane % 4;
     Patience<kWaitActivations> patience{launch};
-    if (kTagged && rows >= kScoutRows && first < kUnits) {
+    if (kTagged && rows >= kScoutRows && first < min_of(kUnits, kWarps)) {
       // Polling everything would crowd out the stores that it waits for. Watch one word until it arrives.
       const uint4* word = inbox.words + (rows - 1) * kUnits * 32 + first * 32;
-      while ((load_relaxed(word).x ^ inbox.phase) & kPhaseBit) patience.spend();
+      while ((message_of(load_relaxed(word)) ^ inbox.phase) & kPhaseBit) patience.spend();
     }
 
     u32 flags;
@@ -103,10 +113,10 @@ struct Operands {
         const u32 phase = live(u, c) ? inbox.phase : 0;
 #pragma unroll
         for (int group = 0; group < kGroups; ++group)
-          flags = or_differences(flags, x[u][c][group].x, inside(u, group * 32) ? phase : 0);
+          flags |= xor_three(x[u][c][group].x, x[u][c][group].y, inside(u, group * 32) ? phase : 0);
         if constexpr (Normed) {
           const auto check = [&](u32 sum, int tile) {
-            stale = or_differences(stale, sum, inside(u, (t * 4 + tile) * kTile) ? phase : 0);
+            stale |= xor_three(sum, 0, inside(u, (t * 4 + tile) * kTile) ? phase : 0);
           };
           check(sums[u][c].x, 0), check(sums[u][c].y, 1), check(sums[u][c].z, 2), check(sums[u][c].w, 3);
         }
@@ -138,14 +148,14 @@ struct Operands {
   static INLINE u32 widen(uint4 (&words)[kGroups]) {
     u32 flags = 0;
 #pragma unroll
-    for (const uint4& w : words) flags |= w.x;
+    for (const uint4& w : words) flags |= message_of(w);
     const u32 ballot = __ballot_sync(kAllLanes, flags & kWideBit);
     const auto is_wide = [&](u32 column) { return (ballot >> 4 * column & 15) != 0; };
     constexpr half2 kOne = 0x3c003c00, kOneOver4096 = 0x0c000c00;
     const half2 narrow = is_wide(lane_id() / 4) ? kOneOver4096 : kOne;
 #pragma unroll
     for (uint4& w : words) {
-      const half2 s = w.x & kWideBit ? kOne : narrow;
+      const half2 s = message_of(w) & kWideBit ? kOne : narrow;
       w = {half2_mul(w.x, s), half2_mul(w.y, s), half2_mul(w.z, s), half2_mul(w.w, s)};
     }
     return is_wide(lane_id() % 4 * 2) | is_wide(lane_id() % 4 * 2 + 1) << 1;

@@ -19,12 +19,11 @@ struct Output {
 INLINE u32 sum_slot(u32 g, u32 t) { return t * 8 + (g ^ 2 * t); }
 
 // Multiplies one unit by the operands `x`, into this lane's `totals`. `wide` is as in Operands.
-template <class G>
-INLINE void multiply(const u8* unit, u32 entry, const uint4 (&x)[kColumnGroups][kGroups], u32 wide,
+template <class G, class Weights>
+INLINE void multiply(Weights&& decoder, u32 entry, const uint4 (&x)[kColumnGroups][kGroups], u32 wide,
                      float4* totals, bool accumulate) {
   using U = Unit<G>;
   float even[kColumnGroups][4] = {}, odd[kColumnGroups][4] = {};  // two chains, to hide the mma's latency
-  Decoder<G> decoder(unit);
 #pragma unroll
   for (int group = 0; group < kGroups; ++group) {
     decoder.enter(group);
@@ -86,9 +85,11 @@ INLINE void project(const Launch& launch, Tape& tape, const Projection& p) {
   const auto entry_of = [&](u32 tile, u32 m) { return shared().matrices[p.matrix(own_tile(tile), m)]; };
   if constexpr (kResident) {
     u32 bytes = 0;
-    for (u32 i = 0; i < tiles * kMatrices; ++i)
-      with_type<Projection::kTypes>(type_of(entry_of(i / kMatrices, i % kMatrices)),
-                                    [&](auto g) { bytes += In::kUnits * Unit<decltype(g)>::kBytes; });
+#pragma unroll
+    for (u32 i = 0; i < kPass * kMatrices; ++i)
+      with_type<Projection::kTypes>(type_of(entry_of(i / kMatrices, i % kMatrices)), [&](auto g) {
+        bytes += i < tiles * kMatrices ? In::kUnits * Unit<decltype(g)>::kBytes : 0;
+      });
     tape.wait(launch, 0, bytes);
   }
 
@@ -106,6 +107,14 @@ INLINE void project(const Launch& launch, Tape& tape, const Projection& p) {
   Finishing item = prepare(0, warp);
   float4* const totals = pinned(&shared().warp[warp].sums[0][0][sum_slot(lane_id() / 4, lane_id() % 4)]);
 
+  // Where registers allow, the first unit is decoded while the input is still on its way.
+  constexpr bool kEarly = kDecodeEarly && kResident && kRounds * kColumnGroups == 1;
+  DecodedUnit early = {};
+  if (kEarly && (In::kUnits == kWarps || warp < In::kUnits))
+    with_type<Projection::kTypes>(type_of(entry_of(0, 0)), [&](auto g) {
+      early.decode(Decoder<decltype(g)>(tape.at(warp * Unit<decltype(g)>::kBytes)));
+    });
+
   // An input that fits in registers is received once. A longer one is received again for each pass.
   Operands<kHeld> operands;
   float squares[kColumnGroups] = {};
@@ -122,24 +131,29 @@ INLINE void project(const Launch& launch, Tape& tape, const Projection& p) {
         const int width =
             In::kUnits % (kHeld * kWarps) ? min(kWarps, In::kUnits - (base + held) * kWarps) : kWarps;
         if (width <= 0) break;
-        u32 tile = 0;
-#pragma unroll 1
-        do {
+        const auto multiply_tile = [&](u32 tile, bool decoded) {
 #pragma unroll
           for (u32 m = 0; m < kMatrices; ++m) {
-            const u32 entry = entry_of(first + tile, m);
+            const u32 entry = entry_of(first + tile, m), wide = operands.wide >> 2 * kColumnGroups * held;
+            float4* const sums = totals + (tile * kMatrices + m) * kColumnGroups * 32;
             with_type<Projection::kTypes>(type_of(entry), [&](auto g) {
-              constexpr u32 kBytes = Unit<decltype(g)>::kBytes;
+              using G = decltype(g);
+              constexpr u32 kBytes = Unit<G>::kBytes;
               if (width == kWarps || warp < width) {
                 if constexpr (!kResident) tape.wait(launch, warp * kBytes, (warp + 1) * kBytes);
-                multiply<decltype(g)>(tape.at(warp * kBytes), entry, operands.x[held],
-                                      operands.wide >> 2 * kColumnGroups * held,
-                                      totals + (tile * kMatrices + m) * kColumnGroups * 32, base + held > 0);
+                if (decoded && m == 0)
+                  multiply<G>(early, entry, operands.x[held], wide, sums, false);
+                else
+                  multiply<G>(Decoder<G>(tape.at(warp * kBytes)), entry, operands.x[held], wide, sums,
+                              base + held > 0);
               }
               tape.advance(width * kBytes);
             });
           }
-        } while (++tile < count);
+        };
+        if constexpr (kEarly) multiply_tile(0, true);
+#pragma unroll 1
+        for (u32 tile = kEarly; tile < count; ++tile) multiply_tile(tile, false);
       }
     }
     if (In::kNormed && first == 0) {

@@ -68,6 +68,19 @@ INLINE half2 to_half2(float first, float second) {
   return h;
 }
 
+// Rounds toward zero.
+INLINE half2 truncate_to_half2(float first, float second) {
+  half2 h;
+#if __CUDA_ARCH__ >= 800
+  asm("cvt.rz.f16x2.f32 %0, %2, %1;" : "=r"(h) : "f"(first), "f"(second));
+#else
+  asm("{.reg .f16 a, b; cvt.rz.f16.f32 a, %1; cvt.rz.f16.f32 b, %2; mov.b32 %0, {a, b};}"
+      : "=r"(h)
+      : "f"(first), "f"(second));
+#endif
+  return h;
+}
+
 // One half in both places. ptxas folds these into the operand that uses them.
 INLINE half2 both_first(half2 h) {
   asm("{.reg .f16 a, b; mov.b32 {a, b}, %0; mov.b32 %0, {a, a};}" : "+r"(h));
@@ -97,9 +110,9 @@ INLINE u32 and_or(u32 a, u32 mask, u32 b) {
   return a;
 }
 
-// a | (b ^ c) in one instruction.
-INLINE u32 or_differences(u32 a, u32 b, u32 c) {
-  asm("lop3.b32 %0, %0, %1, %2, 0xf6;" : "+r"(a) : "r"(b), "r"(c));
+// a ^ b ^ c in one instruction.
+INLINE u32 xor_three(u32 a, u32 b, u32 c) {
+  asm("lop3.b32 %0, %0, %1, %2, 0x96;" : "+r"(a) : "r"(b), "r"(c));
   return a;
 }
 

@@ -158,3 +158,20 @@ struct Decoder {
   INLINE half2 low_row(half2 x) const { return half2_fma(x, both_first(scale), both_first(offset)); }
   INLINE half2 high_row(half2 x) const { return half2_fma(x, both_second(scale), both_second(offset)); }
 };
+
+// A unit decoded into 64 registers ahead of its use. It stands in for its decoder.
+struct DecodedUnit {
+  uint4 operands[2 * kGroups];
+
+  template <class G>
+  INLINE void decode(Decoder<G> decoder) {
+#pragma unroll
+    for (int j = 0; j < 2 * kGroups; ++j) {
+      if (j % 2 == 0) decoder.enter(j / 2);
+      const uint4 a = decoder.weights(j);
+      operands[j] = {pinned(a.x), pinned(a.y), pinned(a.z), pinned(a.w)};
+    }
+  }
+  INLINE void enter(int) const {}
+  INLINE uint4 weights(int j) const { return operands[j]; }
+};

@@ -142,7 +142,7 @@ def _nvrtc() -> Any:
 def _run_nvrtc(name: str, files: Mapping[str, str], arch: int) -> tuple[bytes, str]:
     options = [f"--gpu-architecture=sm_{arch}", *_OPTIONS]
     if nvrtc_version() >= (12, 9):
-        options.append("--no-cache")  # A hit in the driver's cache would leave the log without resource use.
+        options.append("--no-cache")  # A hit in that cache leaves resource use out of the log.
     nvrtc = _nvrtc()
     version = ".".join(map(str, nvrtc_version()))
 

@@ -53,6 +53,8 @@ def kernel_header(plan: Plan, rows: int) -> str:
         "BulkFeed": t.bulk_feed,
         "ChunkBytes": t.chunk_bytes,
         "Depth": t.depth,
+        "LayerDepth": t.layer_depth,
+        "DecodeEarly": t.decode_early,
         "PassTiles": t.pass_tiles,
         "ScoutRows": t.scout_rows,
         "PollPause": t.poll_pause,
@@ -60,6 +62,7 @@ def kernel_header(plan: Plan, rows: int) -> str:
         "ShortSplits": t.short_splits,
         "LongSplit": t.long_split,
         "KvAhead": t.kv_ahead,
+        "WarmFresh": t.warm_fresh,
         "Trace": t.trace,
     }
     shared = [

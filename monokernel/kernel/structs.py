@@ -29,6 +29,9 @@ _LINE = 128
 class Struct:
     """A C++ struct and the NumPy dtype with its layout, from declarations such as "float x[16][4]"."""
 
+    name: str
+    dtype: np.dtype[np.void]
+
     def __init__(self, name: str, *fields: str, uses: Sequence[Struct] = (), spread: bool = False) -> None:
         """`spread` starts every field on a cache line."""
         known = {**{c: np.dtype(code) for c, code in _SCALARS.items()}, **{s.name: s.dtype for s in uses}}

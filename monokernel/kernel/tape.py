@@ -1,4 +1,4 @@
-"""Where each unit of weights lies. A block's tape holds its units in the order that cuda/project.cuh uses them."""
+"""Lays out the tapes: each block's units of weights, in the order that cuda/project.cuh uses them."""
 
 from __future__ import annotations
 
@@ -60,7 +60,7 @@ def _place_stage(plan: Plan, stage: list[list[int]], lengths: Offsets) -> list[t
 
     sizes = np.zeros((passes * per_pass * plan.blocks, meeting, rounds * WARPS), np.int64)
     sizes[:tiles, :, :units] = unit_bytes[:, :, None]
-    # From [pass, tile, block, matrix, round, warp] to the order of use: [block, pass, round, tile, matrix, warp].
+    # From [pass, tile, block, matrix, round, warp] to [block, pass, round, tile, matrix, warp].
     order = (2, 0, 4, 1, 3, 5)
     in_use_order = sizes.reshape(passes, per_pass, plan.blocks, meeting, rounds, WARPS).transpose(order)
     ends = lengths[:, None] + np.cumsum(in_use_order.reshape(plan.blocks, -1), axis=1)

@@ -89,7 +89,7 @@ class CudaBurst:
                 pass
 
     def close(self) -> None:
-        """The kernel may still be leaving when this returns; whatever follows it on the stream waits for that."""
+        """The kernel may still be leaving when this returns. Later work on the stream waits for it."""
         self.stop()
         while self.read() is not None:
             pass

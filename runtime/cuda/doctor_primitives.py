@@ -77,7 +77,7 @@ def _bits(generator: Generator) -> Case:
     (x, y, z, w), (shift, selector, *_) = _random_words(generator), _random_words(generator)
     picked = sum(((y << 32 | x) >> 8 * (selector >> 4 * i & 7) & 255) << 8 * i for i in range(4))
     rotated = (w << 32 | w) >> shift % 32
-    return _words(x, y, z, w), _words(shift, selector), _words(x & y | z, x | y ^ z, rotated, picked)
+    return _words(x, y, z, w), _words(shift, selector), _words(x & y | z, x ^ y ^ z, rotated, picked)
 
 
 def _fast_math(generator: Generator) -> Case:

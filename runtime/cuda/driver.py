@@ -146,7 +146,7 @@ class Gpu:
         self._cleanups.pop(address)()
 
     def allocate_mapped(self, size: int) -> tuple[memoryview, int]:
-        """Zeroed host memory that the kernel can reach: a view that dies with `close`, and its device address."""
+        """Zeroed host memory that the kernel can reach: a view, valid until `close`, and its address."""
         host = int(call(self._cu.cuMemHostAlloc, size, self._cu.CU_MEMHOSTALLOC_DEVICEMAP))
         self._cleanups["host", host] = lambda: self._cu.cuMemFreeHost(host)
         ctypes.memset(host, 0, size)

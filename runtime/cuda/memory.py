@@ -34,7 +34,8 @@ def fit(plan: Plan, capacity: Capacity, staging: int, free: int, card: str) -> C
     least = min(capacity.pages, ceil_div(capacity.max_context, PAGE_SIZE))
     kv = least * plan.kv_page_bytes
     if room < max(kv, staging):  # The staging buffer is freed before the pages are allocated.
-        remedy = "a shorter context" if room >= staging else "a smaller model"
+        fixed = plan.weight_bytes + staging + working_bytes(plan, replace(capacity, max_context=PAGE_SIZE))
+        remedy = "a shorter context" if fixed <= free else "a smaller model"
         raise MonokernelError(
             f"This model does not fit on the {card}, which has {free / 2**20:,.0f} MiB free. It needs "
             f"{plan.weight_bytes / 2**20:,.0f} MiB for weights, {kv / 2**20:,.0f} MiB for the KV of one "

@@ -90,4 +90,4 @@ def _in_pairs(vector: Vector, config: ModelConfig) -> Vector:
 def _rope_table(config: ModelConfig, positions: int) -> NDArray[np.float32]:
     """[position, pair, (cos, sin)], computed in float64."""
     angles = np.outer(np.arange(positions, dtype=np.float64), config.rope_frequencies)
-    return (np.stack([np.cos(angles), np.sin(angles)], axis=-1) * config.rope_magnitude).astype(np.float32)
+    return np.asarray(np.stack([np.cos(angles), np.sin(angles)], axis=-1) * config.rope_magnitude, np.float32)
