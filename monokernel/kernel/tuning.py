@@ -63,5 +63,5 @@ class Tuning:
 def default_tuning(arch: int) -> Tuning:
     """sm_90's is measured on an H100. Other cards get the plain forms, sized to their shared memory."""
     if arch == 90:
-        return Tuning(tagged=True, bulk_feed=True, chunk_bytes=8192)
+        return Tuning(tagged=True, chunk_bytes=8192, scout_rows=1, decode_early=True)
     return Tuning(pass_tiles=2 if arch == 75 else 6 if arch in (80, 100) else 4)
