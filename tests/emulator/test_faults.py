@@ -29,7 +29,7 @@ KERNEL_FAULTS = {
     "unknown_opcode": ("unsupported PTX", "discard.global.L2"),
     "unknown_modifier": ("unsupported PTX", "the modifier .f4e"),
 }
-SOUND_KERNELS = ("early_return", "spin_with_deadline")
+SOUND_KERNELS = ("early_return", "spin_with_deadline", "long_loop_on_one_word")
 
 LOAD = """
 from tests.emulator import kernels
@@ -40,16 +40,45 @@ module, words, one = gpu.load(kernels.cubin), np.zeros(64, np.uint32), np.uint32
 
 # What the host does wrong, the kind of fault, and the error that the call returns.
 HOST_FAULTS = {
-    "grid": ("module.run('early_return', words, one, grid=9, block=1024, cooperative=True)", "cooperative grid too large", "COOPERATIVE_LAUNCH_TOO_LARGE"),
-    "not opted in": ("module.run('early_return', words, one, shared=49153)", "too much shared memory", "INVALID_VALUE"),
-    "beyond the card": ("check(driver.cuFuncSetAttribute(module.function('early_return'), driver.CUfunction_attribute(8), 227 * 1024 + 1))", "too much shared memory", "INVALID_VALUE"),
+    "grid": (
+        "module.run('early_return', words, one, grid=9, block=1024, cooperative=True)",
+        "cooperative grid too large",
+        "COOPERATIVE_LAUNCH_TOO_LARGE",
+    ),
+    "not opted in": (
+        "module.run('early_return', words, one, shared=49153)",
+        "too much shared memory",
+        "INVALID_VALUE",
+    ),
+    "beyond the card": (
+        "size = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;"
+        "check(driver.cuFuncSetAttribute(module.function('early_return'), size, 227 * 1024 + 1))",
+        "too much shared memory",
+        "INVALID_VALUE",
+    ),
     "block": ("module.run('early_return', words, one, block=1025)", "invalid launch", "INVALID_VALUE"),
     "no context": ("check(driver.cuCtxPopCurrent()); upload(words)", "no current context", "INVALID_CONTEXT"),
-    "other thread": ("import concurrent.futures as f; f.ThreadPoolExecutor().submit(upload, words).result()", "no current context", "INVALID_CONTEXT"),
-    "long copy": ("check(driver.cuMemcpyHtoD(int(upload(words[:8])), words.ctypes.data, 33))", "out of bounds", "INVALID_VALUE"),
-    "freed twice": ("p = int(upload(words)); driver.cuMemFree(p); check(driver.cuMemFree(p))", "invalid free", "INVALID_VALUE"),
-    "use after free": ("p = upload(words); driver.cuMemFree(int(p)); module.run('early_return', p, one, shared=256)", "out of bounds", "ILLEGAL_ADDRESS"),
-}  # fmt: skip
+    "other thread": (
+        "import concurrent.futures as f; f.ThreadPoolExecutor().submit(upload, words).result()",
+        "no current context",
+        "INVALID_CONTEXT",
+    ),
+    "long copy": (
+        "check(driver.cuMemcpyHtoD(int(upload(words[:8])), words.ctypes.data, 33))",
+        "out of bounds",
+        "INVALID_VALUE",
+    ),
+    "freed twice": (
+        "p = int(upload(words)); driver.cuMemFree(p); check(driver.cuMemFree(p))",
+        "invalid free",
+        "INVALID_VALUE",
+    ),
+    "use after free": (
+        "p = upload(words); driver.cuMemFree(int(p)); module.run('early_return', p, one, shared=256)",
+        "out of bounds",
+        "ILLEGAL_ADDRESS",
+    ),
+}
 
 
 @pytest.fixture(scope="module")
@@ -81,6 +110,10 @@ def test_a_host_fault_is_reported_and_returned(printed, name):
 
 def test_threads_may_return_before_a_barrier(printed):
     assert printed["early_return"] == ""
+
+
+def test_a_long_loop_that_ends_is_no_deadlock(printed):
+    assert "deadlock" not in printed["long_loop_on_one_word"]
 
 
 def test_a_kernels_own_deadline_comes_before_the_deadlock_report(printed):

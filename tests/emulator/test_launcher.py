@@ -105,7 +105,8 @@ def test_a_kernel_can_print():
     run = emulate_python(
         "",
         r"""
-Gpu().compile('extern "C" __global__ void k() { printf("%s %2d %.1f %llx %%\\n", "a", -threadIdx.x, 1.5f, 1ll << 40); }').run("k", block=2)
+call = r'printf("%s %2d %.1f %llx %%\n", "a", -threadIdx.x, 1.5f, 1ll << 40);'
+Gpu().compile('extern "C" __global__ void k() {' + call + '}').run("k", block=2)
 """,
     )
     assert run.stdout == "a  0 1.5 10000000000 %\na -1 1.5 10000000000 %\n"

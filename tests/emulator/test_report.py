@@ -53,7 +53,8 @@ assert out.tolist() == [0xFFFFFFFF] * 3 + [7], out
 
 
 def test_the_seed_alone_chooses_the_schedule():
-    code = "module.run('unsynchronised', *(a := np.zeros((2, 64), 'i4')), grid=64, block=1); print(a[1].tolist())"
+    code = "module.run('unsynchronised', *(a := np.zeros((2, 64), 'i4')), grid=64, block=1)\n"
+    code += "print(a[1].tolist())"
     first, again, other = (
         json.loads(emulate_python(f"--seed {seed}", LOAD + code).stdout) for seed in (1, 1, 2)
     )

@@ -97,6 +97,7 @@ def predicate(compare):
 # The instruction, the types of its result and operands, and its meaning; None where that is not pinned.
 EXACT = [
     ("add.s64", "s64 s64 s64", lambda a, b: a + b),
+    ("sub.s64", "s64 s64 s64", lambda a, b: a - b),
     ("sub.s16", "s16 s16 s16", lambda a, b: a - b),
     ("add.sat.s32", "s32 s32 s32", lambda a, b: clamp(a + b, -(2**31), 2**31 - 1)),
     ("mul.lo.s64", "s64 s64 s64", lambda a, b: a * b),
@@ -115,8 +116,16 @@ EXACT = [
     ("min.s16", "s16 s16 s16", min),
     ("max.u64", "u64 u64 u64", max),
     ("sad.s32", "s32 s32 s32 s32", lambda a, b, c: abs(a - b) + c),
-    ("dp4a.s32.u32", "s32 u32 u32 s32", lambda a, b, c: c + sum(signed(a >> i, 8) * (b >> i & 255) for i in (0, 8, 16, 24))),
-    ("dp2a.hi.u32.s32", "s32 u32 u32 s32", lambda a, b, c: c + a % 65536 * signed(b >> 16, 8) + (a >> 16) * signed(b >> 24, 8)),
+    (
+        "dp4a.s32.u32",
+        "s32 u32 u32 s32",
+        lambda a, b, c: c + sum(signed(a >> i, 8) * (b >> i & 255) for i in (0, 8, 16, 24)),
+    ),
+    (
+        "dp2a.hi.u32.s32",
+        "s32 u32 u32 s32",
+        lambda a, b, c: c + a % 65536 * signed(b >> 16, 8) + (a >> 16) * signed(b >> 24, 8),
+    ),
     ("shl.b32", "u32 u32 n32", lambda a, n: a << n),
     ("shl.b64", "u64 u64 n32", lambda a, n: a << n),
     ("shl.b16", "u16 u16 n32", lambda a, n: a << n),
@@ -133,8 +142,16 @@ EXACT = [
     ("bmsk.clamp.b32", "u32 n32 n32", lambda at, n: 2**n - 1 << at),
     ("bmsk.wrap.b32", "u32 n32 n32", lambda at, n: 2 ** (n % 32) - 1 << at % 32),
     ("szext.clamp.s32", "s32 s32 n32", lambda a, n: signed(a, n) if n else 0),
-    ("{.reg .b32 t; mad.lo.cc.u32 t, %1, %2, %3; madc.hi.u32 %0, %1, %2, 0;}", "u32 u32 u32 u32", lambda a, b, c: a * b + c >> 32),
-    ("{.reg .b64 t; sub.cc.u64 t, %1, %2; subc.u64 %0, %3, 0;}", "u64 u64 u64 u64", lambda a, b, c: c - (a < b)),
+    (
+        "{.reg .b32 t; mad.lo.cc.u32 t, %1, %2, %3; madc.hi.u32 %0, %1, %2, 0;}",
+        "u32 u32 u32 u32",
+        lambda a, b, c: a * b + c >> 32,
+    ),
+    (
+        "{.reg .b64 t; sub.cc.u64 t, %1, %2; subc.u64 %0, %3, 0;}",
+        "u64 u64 u64 u64",
+        lambda a, b, c: c - (a < b),
+    ),
     ("popc.b64", "u32 u64", int.bit_count),
     ("clz.b32", "u32 u32", lambda a: 32 - a.bit_length()),
     ("bfind.s32", "s32 s32", lambda a: max(a, ~a).bit_length() - 1),
@@ -178,13 +195,17 @@ EXACT = [
     ("cvt.rni.s32.f32", "s32 f32", to_integer(round, -(2**31), 2**31 - 1)),
     ("cvt.rzi.u64.f32", "u64 f32", to_integer(math.trunc, 0, 2**64 - 1)),
     ("cvt.rmi.s16.f64", "s16 f64", to_integer(math.floor, -(2**15), 2**15 - 1)),
-]  # fmt: skip
+]
 
 FROM_AMPERE = [
     ("cvt.rn.bf16.f32", "u16 f32", brain),
-    ("{.reg .b32 w; .reg .b16 low; cvt.rn.f16x2.f32 w, %1, %2; mov.b32 {low, %0}, w;}", "f16 f32 f32", lambda a, b: np.float16(a)),
+    (
+        "{.reg .b32 w; .reg .b16 low; cvt.rn.f16x2.f32 w, %1, %2; mov.b32 {low, %0}, w;}",
+        "f16 f32 f32",
+        lambda a, b: np.float16(a),
+    ),
     ("max.NaN.f32", "f32 f32 f32", np.maximum),
-]  # fmt: skip
+]
 
 # The function, the range of inputs, and the ISA's bound on relative and absolute error.
 APPROXIMATE = {
@@ -209,7 +230,8 @@ def kernel(index, instruction, signature):
         f'{forms[n][0]}"(*({forms[n][1]}*)(t + {i * COUNT} + threadIdx.x))' for i, n in enumerate(sizes)
     )
     inputs = ", ".join('"' + operand for operand in operands)
-    return f'extern "C" __global__ void k{index}(long long* t) {{ asm("{instruction}" : "={result} : {inputs}); }}\n'
+    body = f'asm("{instruction}" : "={result} : {inputs});'
+    return f'extern "C" __global__ void k{index}(long long* t) {{ {body} }}\n'
 
 
 @pytest.fixture(scope="module")

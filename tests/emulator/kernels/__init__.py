@@ -20,7 +20,7 @@ def pattern_names():
 
 
 def pattern(name, old="", new=""):
-    """patterns.cu with one kernel left in it, on its own lines, and `old` in that kernel replaced by `new`."""
+    """patterns.cu with just one kernel, on its usual lines, in which `old` is replaced by `new`."""
 
     def keep(kernel):
         if kernel[1] != name:

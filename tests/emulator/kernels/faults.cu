@@ -120,3 +120,10 @@ KERNEL(spin_with_deadline) {
   do PTX("mov.u64 %0, %%globaltimer;" : "=l"(now) :);
   while (!*(volatile unsigned*)data && now - start < 60'000'000'000);
 }
+
+KERNEL(long_loop_on_one_word) {
+  unsigned sum = 0;
+  if (TID == 0)
+    for (int i = 0; i < 200'000; ++i) sum += *(volatile unsigned*)dynamic;
+  data[TID] = sum;
+}

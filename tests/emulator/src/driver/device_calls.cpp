@@ -106,7 +106,7 @@ void push_context(void* context) {
   context_stack().push_back(context);
 }
 
-// cuCtxCreate has had three signatures, each of which ends in the ordinal of the only device.
+// cuCtxCreate has had three signatures. With one device, only their first argument matters.
 void define_context_calls(EntryPoints& t) {
   define(t, "cuDevicePrimaryCtxRetain", Needs::Init,
          [](void** out, int ordinal) { *out = retain_context(ordinal); });

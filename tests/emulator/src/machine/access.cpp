@@ -37,8 +37,16 @@ Region extent(Warp& warp, const Inst& inst, int lane, u64 generic, Use use) {
 u32 bank_conflicts(const Access& access, u32 bytes) {
   u32 group = kLanes / std::max(bytes / 4, 1u), conflicts = 0;
   for (u32 start = 0; start < kLanes; start += group) {
+    Mask lanes = access.shared & kAllLanes >> (kLanes - group) << start, banks = 0;
+    u32 changes = 0, previous = 0;  // most accesses are settled by this cheaper test
+    for (int lane : Bits{lanes}) {
+      u32 word = u32(access.generic[lane]) / 4;
+      changes += word != std::exchange(previous, word);
+      banks |= 1u << word % kBanks;
+    }
+    if (changes == u32(std::popcount(banks))) continue;
     u32 words[kBanks][kLanes], depth[kBanks] = {}, passes = 1;
-    for (int lane : Bits{access.shared & kAllLanes >> (kLanes - group) << start}) {
+    for (int lane : Bits{lanes}) {
       u32 word = u32(access.generic[lane]) / 4, bank = word % kBanks;
       if (std::count(words[bank], words[bank] + depth[bank], word)) continue;
       words[bank][depth[bank]++] = word;

@@ -118,9 +118,10 @@ struct Launch {
   std::function<void(const std::string&)> on_stall;
 
   std::unique_ptr<RaceChecker> races;
-  u64 clock_ns = 0;  // virtual: it follows the instructions run, and leaps when every warp waits
-  u64 progress = 0;  // grows whenever something happens that a spinning warp could be waiting for
-  bool spun = false, polled_host = false;
+  u64 clock_ns = 0;    // virtual: it follows the instructions run, and leaps when every warp waits
+  u64 progress = 0;    // grows whenever something happens that a spinning warp could be waiting for
+  u64 vain_polls = 0;  // since the last progress
+  bool polled_host = false;
 
   // "block 3, thread 17 at file.cuh:12: ld.global ..."
   std::string describe(u64 block_index, u32 thread, const Inst& inst) const;

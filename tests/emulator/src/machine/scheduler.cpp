@@ -10,6 +10,7 @@ namespace {
 constexpr u32 kWarpsPerCycle = 4;  // issued by each SM, at one cycle a nanosecond
 constexpr u64 kSecond = 1'000'000'000;
 constexpr u64 kStallNs = kSecond / 2, kDeadlockNs = 300 * kSecond, kLongestLeapNs = kSecond / 100;
+constexpr u64 kDeadlockPolls = 2'000'000;      // a shorter loop that sees nothing new may still end by itself
 constexpr u64 kHostDeadlockNs = 20 * kSecond;  // of real time, when the host could end the wait
 
 std::unique_ptr<Block> start_block(Launch& launch, u64 index) {
@@ -145,8 +146,8 @@ void run_launch(Launch& launch) {
       resident.push_back(start_block(launch, started++));
     launch.random.shuffle(resident);
 
-    u64 before = launch.progress;
-    bool ran = launch.spun = launch.polled_host = false;
+    u64 before = launch.progress, polls_before = launch.vain_polls;
+    bool ran = launch.polled_host = false;
     for (auto& block : resident) {
       ran |= run_block(launch, *block);
       if (!block->live_warps) finish_block(launch, *std::exchange(block, nullptr));
@@ -154,13 +155,14 @@ void run_launch(Launch& launch) {
     std::erase(resident, nullptr);
 
     if (launch.progress != before) {
-      idle_ns = 0;
-    } else if (!ran || idle_ns > (launch.polled_host ? kHostDeadlockNs : kDeadlockNs)) {
+      idle_ns = launch.vain_polls = 0;
+    } else if (!ran || (launch.polled_host ? idle_ns > kHostDeadlockNs
+                                           : idle_ns > kDeadlockNs && launch.vain_polls > kDeadlockPolls)) {
       std::string message = "no thread can go on" + who_waits(launch, resident);
       if (u64 queued = launch.grid.volume() - started)
         message += format("\n  %lu more blocks cannot start until these exit", queued);
       throw Fault{CUDA_ERROR_LAUNCH_TIMEOUT, "deadlock", message};
-    } else if (launch.spun) {
+    } else if (launch.vain_polls != polls_before) {
       u64 passed = idle_time(launch, idle_ns);
       if (idle_ns < kStallNs && idle_ns + passed >= kStallNs) launch.on_stall(who_waits(launch, resident));
       idle_ns += passed;

@@ -161,7 +161,7 @@ void Warp::poll(const Inst& inst, u64 address, u64 seen) {
   last_poll_address = address;
   u32 signature = mix(mix(mix(reinterpret_cast<u64>(&inst)) + address) + seen);
   if (std::ranges::count(recent_polls, signature)) {
-    launch->spun = true;
+    ++launch->vain_polls;
   } else {
     recent_polls[poll_count++ % recent_polls.size()] = signature;
     ++launch->progress;

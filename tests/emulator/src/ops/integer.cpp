@@ -89,9 +89,9 @@ Handler simple(Decoder& d, Type type) {
   if (op == "add" && d.take("sat")) return lanewise([](s32 a, s32 b) { return saturate(s64(a) + b); });
   if (op == "sub" && d.take("sat")) return lanewise([](s32 a, s32 b) { return saturate(s64(a) - b); });
   if (op == "add")
-    return for_width(type, []<class T>(T) { return lanewise([](T a, T b) { return a + b; }); });
+    return for_planes(type, []<class T>(T) { return lanewise([](T a, T b) { return a + b; }); });
   if (op == "sub")
-    return for_width(type, []<class T>(T) { return lanewise([](T a, T b) { return a - b; }); });
+    return for_planes(type, []<class T>(T) { return lanewise([](T a, T b) { return a - b; }); });
   if (op == "neg") return for_width(type, []<class T>(T) { return lanewise([](T a) { return -a; }); });
   return for_integer(type, [&]<class T>(T) {
     if (op == "abs") return lanewise([](T a) { return T(a < 0 ? -a : a); });

@@ -7,9 +7,18 @@
 #include "machine/machine.h"
 #include "ptx/decoder.h"
 
+// A 64-bit value left as its two planes, which vectorises far better than u64 where it will do.
+struct Split {
+  u32 low, high;
+  Split operator+(Split b) const { return {low + b.low, high + b.high + (low + b.low < low)}; }
+  Split operator-(Split b) const { return {low - b.low, high - b.high - (low < b.low)}; }
+};
+
 template <class T>
 inline T get(const u32* cells, int lane) {
-  if constexpr (std::is_same_v<T, bool>)
+  if constexpr (std::is_same_v<T, Split>)
+    return {cells[lane], cells[kLanes + lane]};
+  else if constexpr (std::is_same_v<T, bool>)
     return cells[lane] & 1;
   else if constexpr (sizeof(T) == 8)
     return std::bit_cast<T>(u64(cells[kLanes + lane]) << 32 | cells[lane]);
@@ -21,7 +30,10 @@ inline T get(const u32* cells, int lane) {
 
 template <class T>
 inline void put(u32* cells, int lane, T value) {
-  if constexpr (sizeof(T) == 8) {
+  if constexpr (std::is_same_v<T, Split>) {
+    cells[lane] = value.low;
+    cells[kLanes + lane] = value.high;
+  } else if constexpr (sizeof(T) == 8) {
     cells[lane] = std::bit_cast<u64>(value);
     cells[kLanes + lane] = std::bit_cast<u64>(value) >> 32;
   } else if constexpr (sizeof(T) == 4) {
@@ -31,17 +43,19 @@ inline void put(u32* cells, int lane, T value) {
   }
 }
 
-[[gnu::noinline]] inline void blend(u32* __restrict cells, const u32* __restrict values, Mask lanes) {
-  for (u32 lane = 0; lane < kLanes; ++lane) {
-    u32 take = -(lanes >> lane & 1);
-    cells[lane] = (values[lane] & take) | (cells[lane] & ~take);
-  }
-}
-
-// Writes the active lanes of one plane.
+// Writes the active lanes of one plane. The vectors are spelled out because the compiler would copy in
+// narrower ones than it computes in, and a load that spans two fresh stores stalls.
 inline void commit(u32* cells, const u32* values, Mask lanes) {
-  if (lanes != kAllLanes) return blend(cells, values, lanes);
-  for (int lane = 0; lane < kLanes; ++lane) cells[lane] = values[lane];
+  typedef u32 Eight __attribute__((vector_size(32), aligned(4)));
+  constexpr Eight kBit = {1, 2, 4, 8, 16, 32, 64, 128};
+  auto* to = reinterpret_cast<Eight*>(cells);
+  auto* from = reinterpret_cast<const Eight*>(values);
+  if (lanes == kAllLanes) {
+    to[0] = from[0], to[1] = from[1], to[2] = from[2], to[3] = from[3];
+    return;
+  }
+#pragma GCC unroll 4
+  for (int i = 0; i < 4; ++i) to[i] = (kBit & lanes >> 8 * i) != 0 ? from[i] : to[i];
 }
 
 // Sets operand `index` of the active lanes to `value(lane)`.
@@ -77,6 +91,11 @@ Handler lanewise(F) {
 template <class F>
 Handler for_width(Type type, F make) {
   return type.bits == 64 ? make(u64{}) : make(u32{});
+}
+
+template <class F>
+Handler for_planes(Type type, F make) {
+  return type.bits == 64 ? make(Split{}) : make(u32{});
 }
 
 template <class F>

@@ -12,6 +12,15 @@ Handler special(F) {
   };
 }
 
+void read_thread_index(Warp& warp, const Inst& inst, Mask lanes) {
+  Dim3 block = warp.launch->block;
+  u32 first = warp.thread(0);
+  if (block.x == block.volume() && inst.mode == 0)
+    return produce(warp, inst, 0, lanes, [&](int lane) { return Split{first + lane, 0}; });
+  produce(warp, inst, 0, lanes,
+          [&](int lane) { return Split{component(block.unflatten(first + lane), inst.mode), 0}; });
+}
+
 // A loop on a clock is a spin like any other. Each reading is later than the last.
 void read_clock(Warp& warp, const Inst& inst, Mask lanes) {
   u64 now = ++warp.launch->clock_ns >> inst.mode;
@@ -38,20 +47,23 @@ void decode_mov(Decoder& d, Type type) {
   std::vector<Arg> to = d.elements(0), from = d.elements(1);
   if (type.bits == 128) {
     for (int i : {0, 1})
-      d.emit(lanewise([](u64 a) { return a; }), {d.result(d.halves(0)[i])}, {d.source(d.halves(1)[i])});
+      d.emit(lanewise([](Split a) { return a; }), {d.result(d.halves(0)[i])}, {d.source(d.halves(1)[i])});
   } else if (from.size() > 1) {
     std::vector<Operand> parts;
     for (const Arg& part : from) parts.push_back(d.source(part));
-    Handler run =
-        type.bits == 32 && parts.size() == 2 ? lanewise([](u16 a, u32 b) { return a | b << 16; }) : pack;
+    Handler run = pack;
+    if (parts.size() == 2 && type.bits == 32) run = lanewise([](u16 a, u32 b) { return a | b << 16; });
+    if (parts.size() == 2 && type.bits == 64) run = lanewise([](u32 a, u32 b) { return Split{a, b}; });
     d.emit(run, {d.result(0)}, parts).mode = type.bits / parts.size() | parts.size() << 8;
   } else if (to.size() > 1) {
-    Handler run =
-        for_width(type, []<class T>(T) { return lanewise([](T a, u32 n) { return u32(a >> n); }); });
-    for (size_t i = 0; i < to.size(); ++i)
-      d.emit(run, {d.result(to[i])}, {d.source(1), d.literal(i * type.bits / to.size())});
+    for (size_t i = 0; i < to.size(); ++i) {
+      u32 at = i * type.bits / to.size();
+      Handler run = at < 32 ? lanewise([](u32 a, u32 n) { return a >> n % 32; })
+                            : lanewise([](Split a, u32 n) { return a.high >> n % 32; });
+      d.emit(run, {d.result(to[i])}, {d.source(1), d.literal(at)});
+    }
   } else {
-    d.emit(for_width(type, []<class T>(T) { return lanewise([](T a) { return a; }); }), {d.result(to[0])},
+    d.emit(for_planes(type, []<class T>(T) { return lanewise([](T a) { return a; }); }), {d.result(to[0])},
            {d.source(from[0], type)});
   }
 }
@@ -63,9 +75,7 @@ std::pair<Handler, u32> special_register(std::string_view name) {
   u32 axis = name.back() - 'x';
   std::string_view stem = name.substr(0, name.find('.'));
   using W = const Warp&;
-  if (stem == "%tid")
-    return {special([](W w, int l, u32 a) { return component(w.launch->block.unflatten(w.thread(l)), a); }),
-            axis};
+  if (stem == "%tid") return {read_thread_index, axis};
   if (stem == "%ntid") return {special([](W w, int, u32 a) { return component(w.launch->block, a); }), axis};
   if (stem == "%ctaid" || stem == "%clusterid")
     return {special([](W w, int, u32 a) { return component(w.launch->grid.unflatten(w.block->index), a); }),
@@ -102,7 +112,7 @@ bool decode_move(Decoder& d) {
   } else if (d.opcode == "cvta") {
     u64 window = window_of(d.take_space());
     if (d.take_type().bits != 64) d.refuse();
-    d.emit(lanewise([](u64 a, u64 b) { return a + b; }), {d.result(0)},
+    d.emit(lanewise([](Split a, Split b) { return a + b; }), {d.result(0)},
            {d.source(1), d.literal(d.take("to") ? -window : window)});
   } else if (d.opcode == "isspacep") {
     d.emit(lanewise([](u64 a, u32 space) { return space_of(a) == Space(space); }), {d.result(0)},

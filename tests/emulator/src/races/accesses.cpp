@@ -137,12 +137,15 @@ void RaceChecker::access(Warp& warp, const Inst& inst, const Access& access, u32
                 .non_coherent = inst.order == Order::NonCoherent,
                 .narrow = strong && inst.scope == Scope::Block,
                 .atomic_bytes = u8(strong ? element : 0)};
+  u32 low[kLanes];  // quicker to compare than whole addresses
+  std::copy_n(access.generic, kLanes, low);
   for (Mask rest = access.global | access.shared; rest;) {
     int lead = first_lane(rest);
     u64 generic = access.generic[lead];
     Mask lanes = 0;  // that do the same to the same address
-    for (u32 lane = 0; lane < kLanes; ++lane) lanes |= Mask(access.generic[lane] == generic) << lane;
+    for (u32 lane = 0; lane < kLanes; ++lane) lanes |= Mask(low[lane] == u32(generic)) << lane;
     lanes &= use == Use::Update ? 1u << lead : rest;
+    for (int lane : Bits{lanes & (lanes - 1)}) lanes ^= Mask(access.generic[lane] != generic) << lane;
     if (use == Use::Write)
       for (int lane : Bits{lanes & (lanes - 1)})
         lanes ^= Mask(!store_alike(warp, inst, lead, lane, element)) << lane;
