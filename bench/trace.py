@@ -1,4 +1,4 @@
-"""Where a step's time goes, from cycle stamps that every warp leaves in every stage."""
+"""Where a step's time goes, from time stamps that every warp leaves in every stage."""
 
 from __future__ import annotations
 
@@ -22,19 +22,14 @@ def _name(stage: Stage) -> str:
 
 @dataclass(frozen=True, slots=True)
 class Timeline:
-    #: Microseconds since the step began, as [block, layer, stage, moment, warp]. NaN for no stamp.
+    #: Microseconds since the first stamp, as [block, layer, stage, moment, warp]. NaN for no stamp.
     times: NDArray[np.float64]
 
     @classmethod
     def from_stamps(cls, stamps: NDArray[Any]) -> Timeline:
-        """Each SM counts its own cycles. Readings of the shared clock at both ends of the step align them."""
-        ns = (stamps["clock_ns"] - stamps["clock_ns"].min()).astype(np.float64)
-        start = stamps["clock_cycles"][:, 0]
-        ns_per_cycle = (ns[:, 1] - ns[:, 0]).sum() / (stamps["clock_cycles"][:, 1] - start).sum()
-        per_block = (slice(None), None, None, None, None)
-        cycles = (stamps["cycles"] - start[per_block]).astype(np.int32)
-        times = (ns[:, 0][per_block] + cycles * ns_per_cycle) / 1000
-        return cls(np.where(stamps["cycles"] == 0, np.nan, times))
+        ns, stamped = stamps["ns"], stamps["ns"] != 0
+        elapsed = np.where(stamped, (ns - ns[stamped][0]).astype(np.int32), np.nan)  # The 32 bits may wrap.
+        return cls((elapsed - np.nanmin(elapsed)) / 1000)
 
     def table(self) -> list[dict[str, Any]]:
         """Splits the step along its slowest path, as the mean microseconds that each stage adds to it.

@@ -1,16 +1,16 @@
 // Attention on tensor cores: scores = K Q^T and output = V^T P, with a query in each of the eight columns.
 //
-// Each item sends a *partial*: its split's normalised output and the log of its softmax weight. A second pass
-// merges a query's partials in split order. A partial's word is {four f16 values, f32 log2 of the weight,
-// tag}.
+// For each split, an item sends a *partial*: the split's normalised output and the log of its softmax weight.
+// A second pass merges a query's partials in split order. A partial's word is {four f16 values, f32 log2 of
+// the weight, tag}.
 #pragma once
 #include "splits.cuh"
 #include "trace.cuh"
 
 constexpr float kNoScore = -1e30f;  // finite, so that differences of it are too
 
-INLINE uint4* partial_words(const Launch& launch, int row, int head, int split) {
-  return launch.partials + (u64(row * kHeads + head) * launch.max_splits + split) * (kHeadDim / 4);
+INLINE uint4* partial_words(const Launch& launch, u32 row, u32 head, u32 split) {
+  return launch.partials + u64((row * kHeads + head) * launch.max_splits + split) * (kHeadDim / 4);
 }
 
 // Leaves the item's queries in this warp's scratch, scaled so that scores are in units of log2.
@@ -65,13 +65,16 @@ struct Softmax {
     for (int j = 0; j < kHeadMmas; ++j) mma(out[j], values[j], p0, p1);
   }
 
-  INLINE void send(uint4* words, int c, bool live, u32 tag) const {
-    const float total = lanes_sum<4>(weight[c]), s = fast_reciprocal(total);
-    const u32 log_weight = __float_as_uint(peak[c] + fast_log2(total));
-    if (!live) return;
+  INLINE void finish() { weight[0] = lanes_sum<4>(weight[0]), weight[1] = lanes_sum<4>(weight[1]); }
+
+  // Word 8q + g holds the four dimensions from g * kHeadDim / 8 + 4q on, so that each store fills its
+  // sectors.
+  INLINE void send(uint4* words, int c, u32 tag) const {
+    const float s = fast_reciprocal(weight[c]);
+    const u32 log_weight = __float_as_uint(peak[c] + fast_log2(weight[c]));
 #pragma unroll
     for (int j = 0; j < kHeadMmas; j += 2)
-      store_relaxed(words + lane_id() / 4 * (kHeadMmas / 2) + j / 2,
+      store_relaxed(words + lane_id() / 4 + 4 * j,
                     {to_half2(out[j][c] * s, out[j][c + 2] * s),
                      to_half2(out[j + 1][c] * s, out[j + 1][c + 2] * s), log_weight, tag});
   }
@@ -92,6 +95,8 @@ INLINE void attend_item(const Launch& launch, int layer, const Item& item, bool 
   const auto tile_at = [&](int layer, int p) {
     return kv_tile(launch, layer, kv_tile_index(launch, item.slot, item.kv_head, p));
   };
+  // Long spans keep enough loads in flight by themselves, and would flush L2.
+  const bool prefetches = shared().step.span <= kLongSplit;
   const auto prefetch = [&](const uint4* tile) { prefetch_to_l2(tile, kKvTileWords * sizeof(uint4)); };
   const uint4* tile = nullptr;
   uint4 keys[kHeadMmas] = {}, values[kHeadMmas] = {};
@@ -100,57 +105,57 @@ INLINE void attend_item(const Launch& launch, int layer, const Item& item, bool 
   };
   if (start < end) {
     tile = kv_tile(launch, layer, item.first_tile);
-    if (!item.fresh || kWarmFresh) load_first_tile();  // old positions need not wait for the queries
+    if (item.source != kAppended) load_first_tile();  // it need not wait for the queries
 #pragma unroll 1
-    for (int p = start + kTile; p < end; p += kTile) prefetch(tile_at(layer, p));
+    for (int p = start + kTile; prefetches && p < end; p += kTile) prefetch(tile_at(layer, p));
     stage_queries(launch, layer, item);
-  }
-  if constexpr (kWarmFresh) {
-    u32 junk = 0;
-#pragma unroll
-    for (int j = 0; j < kHeadMmas; ++j) junk |= keys[j].x ^ values[j].x;
-    if (junk == 0x12345678) sleep_ns(1);
   }
   if (sync) sync_block();  // the block's new keys and values are written
   if (start >= end) return;
-  if (item.fresh) load_first_tile();
+  if (item.source == kAppended) load_first_tile();
+  if (item.source == kStashed) patch_tile(layer, item.position - start, keys, values);
   stamp(launch, layer, kStageAttend, kReceived);
 
-  const int t = lane_id() % 4, row_of[2] = {2 * t / kQueryGroup, (2 * t + 1) / kQueryGroup};
+  const u32 t = lane_id() % 4;
+  const int row_of[2] = {int(2 * t / kQueryGroup), int((2 * t + 1) / kQueryGroup)};
   const uint4* queries = reinterpret_cast<const uint4*>(shared().warp[warp_id()].queries[lane_id() / 4]) + t;
-
-  Softmax softmax;
+  int p = start;
 #pragma unroll 1
-  for (int p = start; p < end; p += kTile) {
-    const bool more = p + kTile < end;
-    if (more) tile = tile_at(layer, p + kTile);
-    float scores[4] = {}, odd[4] = {};
+  for (int split = item.split; p < end; ++split) {
+    const int split_end = min(split_start(split + 1), end), first = p;
+    Softmax softmax;
+#pragma unroll 1
+    do {
+      const bool more = p + kTile < end;
+      if (more) tile = tile_at(layer, p + kTile);
+      float scores[4] = {}, odd[4] = {};
 #pragma unroll
-    for (int c = 0; c < kHeadMmas / 2; ++c) {
-      const uint4 q = queries[4 * c];
-      mma(scores, keys[2 * c], q.x, q.y);
-      mma(odd, keys[2 * c + 1], q.z, q.w);
-    }
-    if (more) load_operands(keys, tile);
+      for (int c = 0; c < kHeadMmas / 2; ++c) {
+        const uint4 q = queries[4 * c];
+        mma(scores, keys[2 * c], q.x, q.y);
+        mma(odd, keys[2 * c + 1], q.z, q.w);
+      }
+      if (more) load_operands(keys, tile);
 #pragma unroll
-    for (int i = 0; i < 4; ++i) scores[i] += odd[i];
-    if (end - p < kTile) clear_values_from(end - p, values);
-    softmax.add_tile(scores, {item.position + row_of[0] - p, item.position + row_of[1] - p}, values);
-    if (more) load_operands(values, tile + kHeadMmas * 32);
-  }
+      for (int i = 0; i < 4; ++i) scores[i] += odd[i];
+      if (end - p < kTile) clear_values_from(end - p, values);
+      softmax.add_tile(scores, {item.position + row_of[0] - p, item.position + row_of[1] - p}, values);
+      if (more) load_operands(values, tile + kHeadMmas * 32);
+    } while ((p += kTile) < split_end);
 
+    softmax.finish();
+#pragma unroll
+    for (int c = 0; c < 2; ++c) {
+      const u32 head = item.kv_head * kQueryGroup + (2 * t + c) % kQueryGroup;
+      if (row_of[c] < item.rows && item.position + row_of[c] >= first)
+        softmax.send(partial_words(launch, item.first_row + row_of[c], head, split), c, layer_tag(layer));
+    }
+  }
+  stamp(launch, layer, kStageAttend, kComputed);
   __syncwarp();  // the queries have been read, before anything else uses the scratch
 
-#pragma unroll
-  for (int c = 0; c < 2; ++c) {
-    const int head = item.kv_head * kQueryGroup + (2 * t + c) % kQueryGroup;
-    const bool live = row_of[c] < item.rows && item.position + row_of[c] >= start;
-    softmax.send(partial_words(launch, item.first_row + row_of[c], head, item.split), c, live,
-                 layer_tag(layer));
-  }
-
   // This warp will start on the same positions in the next layer.
-  if (first_item && layer + 1 < kLayers)
+  if (prefetches && first_item && layer + 1 < kLayers)
 #pragma unroll 1
     for (int p = start; p < min(end, start + kKvAhead); p += kTile) prefetch(tile_at(layer + 1, p));
 }
@@ -160,13 +165,23 @@ INLINE void attend(const Launch& launch, int layer) {
   const Step& step = shared().step;
   stamp(launch, layer, kStageAttend, kBegin);
   // Rows go to the last warps first, and items to the first.
-  int turn = kWarps - 1 - uniform_warp_id();
+  const u32 warp = uniform_warp_id();
+  const bool stashes = warp == kWarps - 1 && block_stashes();
+  int turn = kWarps - 1 - warp;
   for (u32 owner = attention_block(); owner < step.runs * kKvHeads; owner += kBlocks) {
     const Run run = step.run[owner / kKvHeads];
-    for (; turn < run.rows; turn += kWarps) append_kv(launch, layer, run.first_row + turn, owner % kKvHeads);
+    for (; turn < run.rows; turn += kWarps) {
+      KeyValue kv;
+      kv.receive(launch, layer, run.first_row + turn, owner % kKvHeads);
+      if (stashes)
+        kv.stash(layer);
+      else
+        kv.append(launch, layer, run.first_row + turn, owner % kKvHeads);
+    }
     turn -= run.rows;
   }
-  Item* const items = shared().items[uniform_warp_id()];
+
+  Item* const items = shared().items[warp];
   u32 i = 0;
 #pragma unroll 1
   do {
@@ -174,6 +189,12 @@ INLINE void attend(const Launch& launch, int layer) {
     if (i > 0) plan_item(launch, items[i].next, items[2]);
     i = min(i + 1, 2);
   } while (items[i].rows);
+
+  if (stashes) {  // The tile was read before the block barrier, so it may now be written.
+    KeyValue kv;
+    kv.unstash(layer);
+    kv.append(launch, layer, step.run[attention_block() / kKvHeads].first_row, attention_block() % kKvHeads);
+  }
   stamp(launch, layer, kStageAttend, kEnd);
 }
 
@@ -187,9 +208,10 @@ INLINE void merge_splits(const Launch& launch, int layer) {
   stamp(launch, layer, kStageMerge, kBegin);
   for (u32 item = (kWarps - 1 - uniform_warp_id()) * kBlocks + block_id(); item < step.rows * kParts;
        item += kWarps * kBlocks) {
-    const int row = item / kParts, dim = item % kParts * 32 + t * 8,
-              splits = split_of(step.position[row]) + 1;
-    const uint4* words = partial_words(launch, row, dim / kHeadDim, g) + dim % kHeadDim / 4;
+    const u32 row = item / kParts, head = item % kParts / (kHeadDim / 32), part = item % (kHeadDim / 32);
+    const u32 holder = part % 2 * 4 + t, dim = head * kHeadDim + holder * (kHeadDim / 8) + part / 2 * 8;
+    const int splits = split_of(step.position[row]) + 1;
+    const uint4* words = partial_words(launch, row, head, g) + part / 2 * 16 + holder;
     float peak = kNoScore, weight = 0.0f, out[8] = {};
     const auto raise_peak = [&](float raised) {
       const float shrink = fast_exp2(peak - raised);
@@ -208,7 +230,7 @@ INLINE void merge_splits(const Launch& launch, int layer) {
           for (int half = 0; half < 2; ++half) {
             held[i][half] = {0, 0, __float_as_uint(minus_infinity()), tag};
             if (first + 8 * i + g < splits)
-              held[i][half] = load_relaxed(words + (first + 8 * i) * (kHeadDim / 4) + half);
+              held[i][half] = load_relaxed(words + (first + 8 * i) * (kHeadDim / 4) + 8 * half);
           }
         }
 #pragma unroll

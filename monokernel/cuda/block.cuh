@@ -16,7 +16,8 @@ enum MatrixRole { kQuery, kKey, kValue, kOutput, kGate, kUp, kDown, kRoles };
 struct Run {
   int first_row, rows;
   int old_splits;  // attention splits that lie wholly before these rows
-  int old_end;     // the old splits' work items, summed over this run and those before it
+  int spans;       // the spans that they make
+  int old_end;     // their work items, summed over this run and those before it
 };
 
 // A warp's place among its attention items (splits.cuh).
@@ -25,10 +26,18 @@ struct Cursor {
   u32 fresh, old;
 };
 
+// Where an item finds its newest keys and values.
+enum Source {
+  kOld,       // they were cached by earlier steps
+  kAppended,  // its block caches them first
+  kStashed,   // it patches its one new position in from shared memory, which saves a trip to L2
+};
+
 // Attention over the positions from `start` to `end`. An item with no rows ends a warp's work.
 struct alignas(16) Item {
   int start, end;
-  u32 first_tile, fresh;
+  u32 first_tile;
+  Source source;
   int first_row, rows, position, slot;
   u32 kv_head, split;
   Cursor next;
@@ -39,6 +48,7 @@ struct Step {
   int rows, runs;
   u32 epoch;     // counts steps across launches
   u32 barriers;  // the grid barrier's counter after the last barrier passed
+  u32 span;      // positions in an item of old splits
   bool last;
   int source[kRows];  // the launch argument that each row continues
   int slot[kRows], position[kRows], token[kRows];
@@ -77,7 +87,8 @@ struct Working {
   alignas(16) float squares[kRows][kWarps];  // each warp's share of a row's sum of squares
   u64 best[kRows][kTile];                    // the head's best score so far in each place of a tile
   u32 matrices[kLayers * kRoles + 1];
-  Item items[kWarps][3];  // the first two of the step, and any later one
+  Item items[kWarps][3];                      // the first two of the step, and any later one
+  alignas(16) half2 stash[2][2][kHeadPairs];  // a new key and value; layers alternate
   Feed feed;
   Step step;
 };

@@ -102,20 +102,17 @@ INLINE void feed_with(const Launch& launch) {
   const u32* consumed = &feed.consumed[lane_id() % kWarps];
   const auto finished = [&] { return __any_sync(kAllLanes, load_acquire_shared(&feed.finished)); };
   Copy copy;
+  u32 requested = 0;
   u32 chunk = uniform_warp_id() - kWarps, in_step = chunk, slot = chunk % kRingChunks;
 #pragma unroll 1
   for (; chunk < per_step * launch.steps;
        chunk += kDepth, in_step += kDepth, slot = (slot + kDepth) % kRingChunks) {
     while (in_step >= per_step) in_step -= per_step;
     const u32 position = chunk * kChunkBytes;
-    // Waits until fewer than `chunks` of those before this one are still to land.
-    const auto await_landing = [&](u32 chunks) {
-      for (Patience<kWaitRing> patience{launch};
-           __any_sync(kAllLanes, position - load_acquire_shared(&feed.landed) >= chunks * kChunkBytes);
-           patience.spend())
-        if (finished()) return false;
-      return true;
-    };
+    // Running flat out would fill the memory system's queues, so in the layers the feeders keep a steady
+    // pace.
+    if (kPaceCycles && u64(in_step) * kChunkBytes < span.layer_bytes)
+      while (cycle_count() - requested < kPaceCycles) sleep_ns(32);
     copy.request(launch.tape + span.start + u64(in_step) * kChunkBytes);
     for (Patience<kWaitRing> patience{launch};
          __any_sync(kAllLanes, int(position - load_acquire_shared(consumed)) > kRingBytes - kChunkBytes);
@@ -123,12 +120,15 @@ INLINE void feed_with(const Launch& launch) {
       if (finished()) return;
       sleep_ns(64);
     }
-    // The head waits on nothing but its weights, so it may have more chunks in flight than the layers.
-    if (kLayerDepth < kDepth && u64(in_step) * kChunkBytes < span.layer_bytes && !await_landing(kLayerDepth))
-      return;
+    requested = cycle_count();
     __syncwarp();  // each lane's acquire comes before every lane's writes
     copy.deliver(launch, slot * kChunkBytes);
-    if (!await_landing(1)) return;  // chunks are announced in order
+    // Chunks are announced in order.
+    for (Patience<kWaitRing> patience{launch};
+         __any_sync(kAllLanes, load_acquire_shared(&feed.landed) != position); patience.spend()) {
+      if (finished()) return;
+      sleep_ns(20);
+    }
     if (lane_id() == 0) store_release_shared(&feed.landed, position + kChunkBytes);
   }
 }

@@ -55,6 +55,33 @@ INLINE void send_square(u32* square, float sum, u32 phase) {
   store_relaxed(square, and_or(__float_as_uint(sum), ~kPhaseBit, phase));
 }
 
+// Polling a word while it is being written slows both sides, so producers also count their tiles, and readers
+// watch the count first. It is a hint with no fence: the phases still decide.
+enum Channel { kToQkv, kToGateUp, kToDown, kNoChannel };
+
+INLINE void announce(const Launch& launch, Channel channel, u32 tiles) {
+  if (kAnnounce == 1 && thread_id() == 0) add_relaxed(launch.workspace->announced[channel][0], tiles);
+  if (kAnnounce == 2 && thread_id() < tiles)
+    add_relaxed(launch.workspace->announced[channel][own_tile(thread_id()) / 16 % kWarps], 1);
+  if (kAnnounce == 3 && thread_id() < kWarps)
+    add_relaxed(launch.workspace->announced[channel][thread_id()], tiles);
+}
+
+// Waits for write number `writes` of this step.
+template <int Tiles>
+INLINE void await_announcement(const Launch& launch, Channel channel, u32 writes) {
+  const u32 warp = uniform_warp_id();
+  const u32 tiles = kAnnounce != 2 ? Tiles : Tiles / 128 * 16 + min(max(Tiles % 128 - int(warp) * 16, 0), 16);
+  const u32 target = (shared().step.epoch * kLayers + writes) * tiles;
+  const u32* count = launch.workspace->announced[channel][kAnnounce == 2   ? warp
+                                                          : kAnnounce == 3 ? block_id() % kWarps
+                                                                           : 0];
+  if (kAnnounce == 2 || warp == kWarps - 1)
+    for (Patience<kWaitActivations> patience{launch}; int(load_relaxed(count) - target) < 0;)
+      patience.spend();
+  if (kAnnounce != 2) sync_block();
+}
+
 // One stage's input: the kMaxRows rows of `words` and, when the stage normalises, of `squares`.
 template <int Cols, bool Normed>
 struct Inbox {
@@ -63,6 +90,8 @@ struct Inbox {
   const uint4* words;
   const u32* squares;
   u32 phase;
+  Channel channel;
+  u32 writes;
 };
 
 // The B operands for `Units` units, a block's width apart. Column g of column group c is row 8c + g.
@@ -79,7 +108,9 @@ struct Operands {
     constexpr int kUnits = Inbox<Cols, Normed>::kUnits;
     const int rows = shared().step.rows, lane = lane_id(), t = lane % 4;
     Patience<kWaitActivations> patience{launch};
-    if (kTagged && rows >= kScoutRows && first < min_of(kUnits, kWarps)) {
+    if (kTagged && kAnnounce && inbox.channel != kNoChannel) {
+      if (first < kWarps) await_announcement<Cols / kTile>(launch, inbox.channel, inbox.writes);
+    } else if (kTagged && rows >= kScoutRows && first < min_of(kUnits, kWarps)) {
       // Polling everything would crowd out the stores that it waits for. Watch one word until it arrives.
       const uint4* word = inbox.words + (rows - 1) * kUnits * 32 + first * 32;
       while ((message_of(load_relaxed(word)) ^ inbox.phase) & kPhaseBit) patience.spend();

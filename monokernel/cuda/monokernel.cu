@@ -9,7 +9,6 @@ extern "C" __global__ void __launch_bounds__(kThreads + 32 * kDepth, 1)
 
   Tape tape;
   do {
-    stamp_clock(launch, 0);
     embed(launch);
     plan_first_items(launch);
 #pragma unroll 1
@@ -31,7 +30,6 @@ extern "C" __global__ void __launch_bounds__(kThreads + 32 * kDepth, 1)
       tape.end_step();
       sample(launch);
     }
-    stamp_clock(launch, 1);
   } while (end_step(launch));
   end_launch(launch);
 }

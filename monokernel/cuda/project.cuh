@@ -187,5 +187,11 @@ INLINE void project(const Launch& launch, Tape& tape, const Projection& p) {
     if constexpr (!kOnePass) item = prepare(first + kPass, warp);
     sync_block();  // and read, before the next are written
   }
+  if (kTagged && Projection::kStage >= kStageOutput && Projection::kStage <= kStageDown)
+    announce(launch,
+             Projection::kStage == kStageOutput   ? kToGateUp
+             : Projection::kStage == kStageGateUp ? kToDown
+                                                  : kToQkv,
+             tiles);
   stamp(launch, p.layer, Projection::kStage, kEnd);
 }

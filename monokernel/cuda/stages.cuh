@@ -37,7 +37,9 @@ struct NormedInput {
   };
 
   INLINE Stream& stream() const { return launch.workspace->streams[norm % 2]; }
-  INLINE Inbox<kHidden, true> inbox() const { return {stream().words, stream().squares, phase_of(norm / 2)}; }
+  INLINE Inbox<kHidden, true> inbox() const {
+    return {stream().words, stream().squares, phase_of(norm / 2), Channel(norm % 2), (norm + 1) / 2};
+  }
 
   INLINE Prepared prepare(const Output& out, bool adds) const {
     const Place residual{out.live, out.row * kHidden + out.index()};
@@ -113,7 +115,8 @@ struct Residual {
 
   INLINE NormedInput next() const { return {launch, 2u * layer + (Role == kOutput ? 1 : 2)}; }
   INLINE Inbox<Cols, false> inbox() const {
-    return {Role == kOutput ? launch.workspace->attended : launch.workspace->gated, nullptr, phase_of(layer)};
+    return {Role == kOutput ? launch.workspace->attended : launch.workspace->gated, nullptr, phase_of(layer),
+            Role == kOutput ? kNoChannel : kToDown, layer + 1u};
   }
   INLINE u32 matrix(u32, u32) const { return layer * kRoles + Role; }
   INLINE auto prepare(const Output& out) const { return next().prepare(out, true); }

@@ -53,7 +53,8 @@ def kernel_header(plan: Plan, rows: int) -> str:
         "BulkFeed": t.bulk_feed,
         "ChunkBytes": t.chunk_bytes,
         "Depth": t.depth,
-        "LayerDepth": t.layer_depth,
+        "PaceCycles": t.pace_cycles,
+        "Announce": t.announce,
         "DecodeEarly": t.decode_early,
         "PassTiles": t.pass_tiles,
         "ScoutRows": t.scout_rows,
@@ -62,7 +63,7 @@ def kernel_header(plan: Plan, rows: int) -> str:
         "ShortSplits": t.short_splits,
         "LongSplit": t.long_split,
         "KvAhead": t.kv_ahead,
-        "WarmFresh": t.warm_fresh,
+        "PatchKv": t.patch_kv,
         "Trace": t.trace,
     }
     shared = [
@@ -75,7 +76,11 @@ def kernel_header(plan: Plan, rows: int) -> str:
         structs.LAUNCH,
     ]
     enums = [structs.enum_source(e) for e in (structs.Mode, structs.Wait, structs.Stage, structs.Moment)]
-    return "#define TURING_MMA\n" * t.turing_mma + _header(constants, enums + [s.source for s in shared])
+    return (
+        "#define EVICT_FIRST\n" * t.evict_first
+        + "#define TURING_MMA\n" * t.turing_mma
+        + _header(constants, enums + [s.source for s in shared])
+    )
 
 
 def _type_set(types: Iterable[str]) -> int:

@@ -152,6 +152,7 @@ def workspace_structs(plan: Plan) -> tuple[Struct, Struct]:
         "u32 barrier",
         "Counters counters",
         "u32 stop[2]",
+        f"u32 announced[3][{WARPS}][{_LINE // 4 * 8}]",
         "Stream streams[2]",
         f"uint4 attended[{padded(c.n_heads * c.head_dim) // 8}]",
         f"uint4 gated[{padded(c.ffn) // 8}]",
@@ -170,5 +171,4 @@ def workspace_structs(plan: Plan) -> tuple[Struct, Struct]:
 
 def trace_struct(plan: Plan) -> Struct:
     """One block's stamps."""
-    cycles = f"u32 cycles[{plan.config.n_layers}][{len(Stage)}][{len(Moment)}][{WARPS}]"
-    return Struct("Trace", "u64 clock_ns[2]", "u32 clock_cycles[2]", cycles)
+    return Struct("Trace", f"u32 ns[{plan.config.n_layers}][{len(Stage)}][{len(Moment)}][{WARPS}]")

@@ -19,8 +19,10 @@ class Tuning:
     #: Bytes in one copy into the ring, and feeder warps, each with one copy in flight.
     chunk_bytes: int = 4096
     depth: int = 4
-    #: A lower limit on the bulk copies in flight while the layers run.
-    layer_depth: int = 4
+    #: The fewest cycles between one feeder's chunks while the layers run.
+    pace_cycles: int = 0
+    announce: int = 0
+    evict_first: bool = False
     #: Decode a stage's first weights while waiting for its input.
     decode_early: bool = False
     #: A cap on shared memory, whose remainder is the L1 cache.
@@ -37,7 +39,7 @@ class Tuning:
     long_split: int = 64
     #: Positions of the next layer's KV that each warp asks L2 to hold.
     kv_ahead: int = 32
-    warm_fresh: bool = False
+    patch_kv: bool = True
     #: Use sm_75's `m16n8k8` on any card, to test it there.
     turing_mma: bool = False
     #: Record cycle stamps.
@@ -47,7 +49,7 @@ class Tuning:
         rules = {
             "chunk_bytes is a multiple of 512, up to 16384 with bulk_feed and 8192 without": self.chunk_bytes
             in range(512, 16385 if self.bulk_feed else 8193, 512),
-            "depth is from 1 to 4": 1 <= self.depth <= 4 and self.layer_depth >= 1,
+            "depth is from 1 to 4": 1 <= self.depth <= 4,
             "pass_tiles is 2, 4, 6 or 8": self.pass_tiles in (2, 4, 6, 8),
             "shared_kib is at least 64": self.shared_kib >= 64,
             f"splits are positive multiples of {MAX_ROWS}": all(
@@ -63,5 +65,7 @@ class Tuning:
 def default_tuning(arch: int) -> Tuning:
     """sm_90's is measured on an H100. Other cards get the plain forms, sized to their shared memory."""
     if arch == 90:
-        return Tuning(tagged=True, chunk_bytes=8192, scout_rows=1, decode_early=True)
+        return Tuning(
+            tagged=True, short_split=16, short_splits=32, chunk_bytes=8192, scout_rows=1, decode_early=True
+        )
     return Tuning(pass_tiles=2 if arch == 75 else 6 if arch in (80, 100) else 4)
