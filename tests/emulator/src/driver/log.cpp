@@ -58,6 +58,7 @@ void log_launch(const Kernel& kernel) {
   std::map<std::string, Counts> by_line;
   for (const Inst& inst : kernel.code) {
     Counts counts = std::exchange(inst.counts, {});
+    counts.warp_instructions = std::exchange(inst.runs, 0) * inst.counted;
     add(total, counts);
     if (!device().settings.lines ||
         !(counts.warp_instructions || counts.mma_instructions || counts.global_bytes_read))

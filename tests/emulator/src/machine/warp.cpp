@@ -106,7 +106,7 @@ u32 run_path(Warp& warp, Path path, u32 budget) {
     const Inst& inst = code[pc];
     Mask active = inst.guarded ? path.lanes & guard_mask(warp, inst) : path.lanes;
     ++ran, ++pc;
-    inst.counts.warp_instructions += inst.counted;
+    ++inst.runs;
     if (!active) continue;
     if (inst.flow == Flow::Plain) [[likely]] {
       inst.run(warp, inst, active);
@@ -128,7 +128,7 @@ u32 run_path(Warp& warp, Path path, u32 budget) {
         continue;
       }
       if (!inst.anywhere || !meet_anywhere(warp, inst, active, wanted)) {
-        inst.counts.warp_instructions -= inst.counted;  // it has yet to run
+        --inst.runs;  // it has yet to run
         add_path(warp, {pc - 1, active, Path::Gathering});
         path.lanes &= ~active;
       }

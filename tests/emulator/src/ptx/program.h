@@ -16,8 +16,9 @@ struct alignas(64) Plane {
 
 struct Operand {
   enum Bank : u32 { Literals, Registers };
-  u32 plane = 0;  // until registers are allocated, a Registers operand holds its virtual register's number
-  Bank bank = Literals;
+  u32 plane : 31 =
+      0;  // until registers are allocated, a Registers operand holds its virtual register's number
+  Bank bank : 1 = Literals;
 };
 
 using Handler = void (*)(Warp&, const Inst&, Mask);
@@ -40,17 +41,20 @@ struct Counts {
   u64 shared_bank_conflicts = 0;
 };
 
-struct Inst {
+// What most instructions need lies in the first cache line.
+struct alignas(64) Inst {
   Handler run = nullptr;
   Flow flow = Flow::Plain;
   bool guarded = false, guard_negated = false;
-  bool counted = false;  // false for the extra steps that one PTX instruction is lowered to
-  u32 target = 0;        // of a Branch; the index of a Switch's table
-  Operand guard;
-  mutable Counts counts;
-  std::array<Operand, 14> op;  // results first
   u8 results = 0;
-  u32 mode = 0;  // the handler's own options
+  u32 mode = 0;    // the handler's own options
+  u32 target = 0;  // of a Branch; the index of a Switch's table
+  Operand guard;
+  mutable u64 runs = 0;
+  std::array<Operand, 14> op;  // results first
+
+  bool counted = false;   // false for the extra steps that one PTX instruction is lowered to
+  mutable Counts counts;  // but for warp_instructions, which `runs` gives
 
   // Collectives.
   s8 members = -1;        // the operand that names the member lanes; the whole warp if negative
