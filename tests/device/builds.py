@@ -27,6 +27,8 @@ MODELS = {
     ),
     # The doctor's: adjacent RoPE pairs, a group of one, and all thirteen types.
     "llama": (doctor_model.SHAPE, doctor_model.TYPES),
+    # Q, K and V together are narrower than the residual, so some blocks have a tile of one and not the other.
+    "narrow": (Shape("llama", n_heads=1, n_kv_heads=1), "Q4_0"),
 }
 
 _SMALL_RING = {"shared_kib": 64, "pass_tiles": 2}
@@ -35,7 +37,7 @@ FORMS = {
     "default": {},
     "barriers-registers": {"tagged": False, "bulk_feed": False, "chunk_bytes": 8192, "depth": 3}
     | _SMALL_RING,
-    "barriers-bulk": {"tagged": False, "bulk_feed": True, "chunk_bytes": 1536, "depth": 4} | _SMALL_RING,
+    "tagged-bulk": {"tagged": True, "bulk_feed": True, "chunk_bytes": 1536, "depth": 4} | _SMALL_RING,
     "tagged-registers": {
         "tagged": True,
         "bulk_feed": False,
@@ -48,7 +50,7 @@ FORMS = {
     "turing": {"turing_mma": True, "short_split": 16, "short_splits": 2, "long_split": 48},
 }
 #: The forms that must give the default's very bits.
-EXACT_FORMS = ["barriers-registers", "barriers-bulk", "tagged-registers"]
+EXACT_FORMS = ["barriers-registers", "tagged-bulk", "tagged-registers"]
 #: Every pair that the quick tests run.
 QUICK_BUILDS = [*(("qwen3", form) for form in FORMS), ("qwen2", "default"), ("llama", "default")]
 

@@ -11,7 +11,7 @@ from functools import cache
 import numpy as np
 
 from monokernel.kernel import compiler
-from monokernel.runtime.cuda import driver
+from monokernel.runtime.cuda import device, driver
 
 #: Calls, and what each is replaced by. {} stands for its arguments.
 CALLS = {
@@ -127,3 +127,4 @@ def install(number):
         return call(function, *arguments)
 
     compiler.sources, driver.call = lambda: sources, call_and_choose
+    device.POLL_LIMIT = 2**16  # The compiler hoists a weak load out of its poll, which then never ends.

@@ -1,4 +1,4 @@
-"""The kernel on other cards, SM counts and schedules, with every access checked under the PTX memory model."""
+"""The kernel on several cards, SM counts and schedules, with its accesses checked for races."""
 
 import pytest
 
@@ -8,7 +8,7 @@ slow = pytest.mark.slow
 
 
 @pytest.mark.parametrize(
-    ("form", "seed"), [("default", 1), ("default", 2), ("barriers-registers", 3), ("tagged-registers", 4)]
+    ("form", "seed"), [("default", 1), ("default", 2), ("barriers-registers", 3), ("tagged-bulk", 4)]
 )
 def test_no_race_on_sm_90(form, seed):
     exercise(f"--races --seed {seed}", "qwen3", form).assert_clean()
@@ -23,7 +23,7 @@ def test_no_race_on_sm_90(form, seed):
         ("sm_80", 3, "qwen2", "default"),
         ("sm_80", 13, "qwen3", "default"),
         ("sm_90", 1, "qwen3", "default"),
-        ("sm_90", 4, "qwen3", "barriers-bulk"),
+        ("sm_90", 4, "qwen3", "tagged-registers"),
         ("sm_90", 4, "qwen2", "default"),
         ("sm_90", 37, "qwen3", "default"),
     ],
