@@ -28,11 +28,9 @@ INLINE u32 look_up_levels(u32 codes) {
   return __byte_perm(low, high, and_or(codes >> 1, 0x4444, 0x3210));
 }
 
-template <int Weights, int Bytes, int Bits, int Zero, Scales Kind, int LargestSubScale = 1,
-          bool Table = false>
+template <int Weights, int Bytes, int Bits, int Zero, Scales Kind, bool Table = false>
 struct Block {
   static constexpr int kWeights = Weights, kBytes = Bytes, kBits = Bits, kZero = Zero;
-  static constexpr int kLargestSubScale = LargestSubScale;
   static constexpr Scales kScales = Kind;
   static constexpr bool kTable = Table;
 
@@ -44,7 +42,7 @@ struct Block {
 
 // Q4_K and Q5_K start alike: scale, minimum, and twelve bytes that hold eight pairs of 6-bit integers.
 template <int Bytes, int Bits>
-struct KBlock : Block<256, Bytes, Bits, 0, Scales::Sub32Min, 63> {
+struct KBlock : Block<256, Bytes, Bits, 0, Scales::Sub32Min> {
   static INLINE float minimum(const u8* b) { return -half_at(b + 2); }
   static INLINE int sub_scale(const u8* b, int i) {
     const int j = i / 32;
@@ -93,7 +91,7 @@ struct Gguf<kQ5_K> : KBlock<176, 5> {
   }
 };
 template <>
-struct Gguf<kQ6_K> : Block<256, 210, 6, 32, Scales::Sub16, 128> {
+struct Gguf<kQ6_K> : Block<256, 210, 6, 32, Scales::Sub16> {
   static INLINE float scale(const u8* b) { return half_at(b + 208); }
   static INLINE int sub_scale(const u8* b, int i) { return static_cast<signed char>(b[192 + i / 16]); }
   static INLINE u32 code(const u8* b, int i) {
@@ -103,11 +101,11 @@ struct Gguf<kQ6_K> : Block<256, 210, 6, 32, Scales::Sub16, 128> {
   }
 };
 template <>
-struct Gguf<kIQ4_NL> : Block<32, 18, 4, 128, Scales::Block, 1, true> {
+struct Gguf<kIQ4_NL> : Block<32, 18, 4, 128, Scales::Block, true> {
   static INLINE u32 code(const u8* b, int i) { return nibble_of_32(b + 2, i); }
 };
 template <>
-struct Gguf<kIQ4_XS> : Block<256, 136, 4, 128, Scales::Sub32, 32, true> {
+struct Gguf<kIQ4_XS> : Block<256, 136, 4, 128, Scales::Sub32, true> {
   static INLINE int sub_scale(const u8* b, int i) {
     const int j = i / 32;
     return ((b[4 + j / 2] >> (j % 2 * 4) & 15) | (b[2 + j / 4] >> (j % 4 * 2) & 3) << 4) - 32;

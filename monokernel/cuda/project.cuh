@@ -23,28 +23,39 @@ template <class G, class Weights>
 INLINE void multiply(Weights&& decoder, u32 entry, const uint4 (&x)[kColumnGroups][kGroups], u32 wide,
                      float4* totals, bool accumulate) {
   using U = Unit<G>;
+  constexpr bool kMinima = U::kScales == Scales::Sub32Min;
   float even[kColumnGroups][4] = {}, odd[kColumnGroups][4] = {};  // two chains, to hide the mma's latency
+  float minima[kColumnGroups][4] = {};
 #pragma unroll
   for (int group = 0; group < kGroups; ++group) {
     decoder.enter(group);
     const uint4 first = decoder.weights(2 * group), second = decoder.weights(2 * group + 1);
 #pragma unroll
     for (int c = 0; c < kColumnGroups; ++c) {
-      mma(even[c], first, x[c][group].x, x[c][group].y);
-      mma(odd[c], second, x[c][group].z, x[c][group].w);
+      const uint4& b = x[c][group];
+      mma(even[c], first, b.x, b.y);
+      if constexpr (kMinima) mma(minima[c], decoder.minima(group), b.x, b.y);
+      mma(odd[c], second, b.z, b.w);
+      if constexpr (kMinima) mma(minima[c], decoder.minima(group), b.z, b.w);
     }
   }
 
-  constexpr float kLow = U::kUndo / kPrescale / U::kLowStep, kHighOverLow = 1.0f * U::kLowStep / U::kHighStep;
+  // A lane's sums are the low row's two columns, then the high row's.
+  const auto of_row = [](half2 both, int i) { return i < 2 ? first_of(both) : second_of(both); };
 #pragma unroll
   for (int c = 0; c < kColumnGroups; ++c) {
-    const float left = undo_gain(entry) * (wide >> 2 * c & 1 ? kLow * kWideFactor : kLow);
-    const float right = undo_gain(entry) * (wide >> 2 * c & 2 ? kLow * kWideFactor : kLow);
     const float4 before = accumulate ? totals[c * 32] : float4{};
-    totals[c * 32] = {fmaf(even[c][0] + odd[c][0], left, before.x),
-                      fmaf(even[c][1] + odd[c][1], right, before.y),
-                      fmaf(even[c][2] + odd[c][2], left * kHighOverLow, before.z),
-                      fmaf(even[c][3] + odd[c][3], right * kHighOverLow, before.w)};
+    float sums[4] = {before.x, before.y, before.z, before.w};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const float column =
+          undo_gain(entry) * (wide >> (2 * c + i % 2) & 1 ? kWideFactor / kPrescale : 1 / kPrescale);
+      const float row = U::kUndo / (i < 2 ? U::kLowStep : U::kHighStep) *
+                        (U::kSupers ? of_row(decoder.supers[0], i) : 1.0f);
+      sums[i] = fmaf(even[c][i] + odd[c][i], column * row, sums[i]);
+      if constexpr (kMinima) sums[i] = fmaf(minima[c][i], column * of_row(decoder.supers[1], i), sums[i]);
+    }
+    totals[c * 32] = {sums[0], sums[1], sums[2], sums[3]};
   }
 }
 
@@ -108,7 +119,8 @@ INLINE void project(const Launch& launch, Tape& tape, const Projection& p) {
   float4* const totals = pinned(&shared().warp[warp].sums[0][0][sum_slot(lane_id() / 4, lane_id() % 4)]);
 
   // Where registers allow, the first unit is decoded while the input is still on its way.
-  constexpr bool kEarly = kDecodeEarly && kResident && kRounds * kColumnGroups == 1;
+  constexpr bool kEarly =
+      kDecodeEarly && kResident && kRounds * kColumnGroups == 1 && !(Projection::kTypes & kMinimaTypes);
   DecodedUnit early = {};
   if (kEarly && (In::kUnits == kWarps || warp < In::kUnits))
     with_type<Projection::kTypes>(type_of(entry_of(0, 0)), [&](auto g) {
@@ -141,9 +153,9 @@ INLINE void project(const Launch& launch, Tape& tape, const Projection& p) {
               constexpr u32 kBytes = Unit<G>::kBytes;
               if (width == kWarps || warp < width) {
                 if constexpr (!kResident) tape.wait(launch, warp * kBytes, (warp + 1) * kBytes);
-                if (decoded && m == 0)
-                  multiply<G>(early, entry, operands.x[held], wide, sums, false);
-                else
+                if constexpr (kEarly && Unit<G>::kScales != Scales::Sub32Min)
+                  if (decoded && m == 0) multiply<G>(early, entry, operands.x[held], wide, sums, false);
+                if (!decoded || m > 0)
                   multiply<G>(Decoder<G>(tape.at(warp * kBytes)), entry, operands.x[held], wide, sums,
                               base + held > 0);
               }

@@ -115,7 +115,7 @@ extern "C" __global__ void measure(const __grid_constant__ Repack job) {
     const u64 blocks = u64(job.rows) * (job.cols / G::kWeights);
     for (u64 i = blockIdx.x * blockDim.x + threadIdx.x; i < blocks; i += gridDim.x * blockDim.x) {
       const u8* b = job.source + i * G::kBytes;
-      peak = max(peak, __float_as_uint(fabsf(G::scale(b)) * G::kLargestSubScale));
+      peak = max(peak, __float_as_uint(fabsf(G::scale(b))));
       peak = max(peak, __float_as_uint(fabsf(G::minimum(b)) * kMinimumFactor));
     }
   });

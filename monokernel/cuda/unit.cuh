@@ -18,6 +18,10 @@
 // 5- and 6-bit codes keep their top four bits so. Their lowest bits follow in words of their own, placed to
 // land just under the nibbles after one rotation. The place value of a code's lowest bit is its *step*.
 //
+// In types with supers the FMA applies only the integer sub-scale, and the super multiplies the f32 sum.
+// Their minima go through mmas of their own: rounded into the offset, they would shift whole groups of
+// weights.
+//
 // Scales are stored times a power of two for the matrix, the *gain*, which lifts them to the top of f16's
 // range so that the products do not underflow. `Unit::kUndo` and `undo_gain` take both factors out of the f32
 // sums.
@@ -25,6 +29,7 @@
 #include "gguf.cuh"
 
 constexpr int kTile = 16, kUnitCols = 256, kGroups = 8;
+constexpr u32 kMinimaTypes = 1 << kQ4_K | 1 << kQ5_K;
 constexpr u32 kLowNibbles = 0x00780078, kHighNibbles = 0x07800780;
 
 // A matrix's table entry is an f32 power of two at most its largest scale, with the type in the lowest byte.
@@ -39,7 +44,7 @@ struct Unit {
   static constexpr bool kNibbles = G::kBits < 8 && !G::kTable;
   static constexpr int kExtraBits = kNibbles ? G::kBits - 4 : 0;
   static constexpr int kLowStep = kNibbles ? 8 >> kExtraBits : 1, kHighStep = kNibbles ? 16 * kLowStep : 1;
-  static constexpr float kUndo = kFloat ? 1.0f : 0x1p24f;
+  static constexpr float kUndo = kFloat ? 1.0f : G::kWeights == 256 ? 0x1p24f / 32 : 0x1p24f;
 
   static constexpr int kCodeWords = 4 * G::kBits;
   static constexpr int kScaleWords = kFloat                        ? 0
@@ -67,8 +72,8 @@ struct Decoder {
   using U = Unit<G>;
   const u8* lane_codes;
   u32 codes[U::kCodeWords], scales[16];
-  half2 supers[2];
-  half2 scale, offset;  // of the current group: the low row's, then the high row's
+  half2 supers[2] = {};
+  half2 scale, offset = 0;  // of the current group: the low row's, then the high row's
 
   INLINE explicit Decoder(const u8* unit) : lane_codes(unit + lane_id() * 16) {
     const int g = lane_id() / 4;
@@ -94,20 +99,21 @@ struct Decoder {
         load_codes(U::extra_word(4 * group), 4);
     }
     if constexpr (U::kSupers) {
-      // 0x6400 + x is the f16 1024 + x, and the bytes are stored plus 128.
-      const half2 sub_scale = half2_sub(spread(scales[group / 2], group % 2, 0x64646464), 0x64806480);
-      scale = half2_mul(sub_scale, supers[0]);
+      // 0x6400 + x is the f16 1024 + x, and the bytes are stored plus 128. This is 32 (1152 + x) - 32 * 1152.
+      scale = half2_fma(spread(scales[group / 2], group % 2, 0x64646464), 0x50005000, 0xf880f880);
     } else if constexpr (!U::kFloat) {
       scale = scales[group];
     }
-    if constexpr (U::kScales == Scales::Sub32Min) {
-      constexpr half2 kSteps = half_of(U::kLowStep) | half_of(U::kHighStep) << 16;
-      offset = half2_mul(half2_mul(spread(scales[4 + group / 2], group % 2, 0), kSteps), supers[1]);
-    } else if constexpr (U::kScales == Scales::BlockMin) {
+    if constexpr (U::kScales == Scales::BlockMin)
       offset = scales[8 + group];
-    } else if constexpr (!U::kFloat) {
+    else if constexpr (G::kZero)
       offset = half2_mul(scale, 0x80008000 | G::kZero * U::kLowStep | G::kZero * U::kHighStep << 16);
-    }
+  }
+
+  // The A operand that multiplies a group's inputs by its sub-minima, in both of its mmas.
+  INLINE uint4 minima(int group) const {
+    const half2 m = half2_sub(spread(scales[4 + group / 2], group % 2, 0x64646464), 0x64006400);
+    return {both_first(m), both_second(m), both_first(m), both_second(m)};
   }
 
   // The A operand of mma j, from 0 to 15.
@@ -121,10 +127,6 @@ struct Decoder {
   }
 
  private:
-  static constexpr u32 half_of(int power_of_two) {
-    return power_of_two == 1 ? 0x3c00 : half_of(power_of_two / 2) + 0x400;
-  }
-
   // Bytes 2 * which and 2 * which + 1 of a word, each under a byte of `above`.
   static INLINE half2 spread(u32 word, int which, u32 above) {
     return __byte_perm(word, above, which ? 0x4342 : 0x4140);
@@ -159,12 +161,15 @@ struct Decoder {
   INLINE half2 high_row(half2 x) const { return half2_fma(x, both_second(scale), both_second(offset)); }
 };
 
-// A unit decoded into 64 registers ahead of its use. It stands in for its decoder.
+// A unit decoded into 64 registers ahead of its use. It stands in for its decoder, in types that have no
+// sub-minima.
 struct DecodedUnit {
   uint4 operands[2 * kGroups];
+  half2 supers[2];
 
   template <class G>
   INLINE void decode(Decoder<G> decoder) {
+    supers[0] = decoder.supers[0];
 #pragma unroll
     for (int j = 0; j < 2 * kGroups; ++j) {
       if (j % 2 == 0) decoder.enter(j / 2);
