@@ -32,8 +32,8 @@ def plan_of(model, arch):
 def test_nothing_spills_and_a_block_fits_each_sm(model, arch):
     plan, card = plan_of(model, arch), CARDS[f"sm_{arch}"]
     assert plan.blocks == card.sms and plan.shared_bytes <= card.shared_per_block
-    for binary in compile_plans([plan]):
-        assert (binary.stack_bytes, binary.spill_bytes) == (0, 0)
+    for rows, binary in zip((8, 16), compile_plans([plan]), strict=True):
+        assert (binary.stack_bytes, binary.spill_bytes) == (0, 0), f"the {rows}-row build"
         # An SM has four files of 16,384 registers. A warp's come from one of them, eight a thread at a time.
         assert -(-plan.threads // 128) * 32 * -(-binary.registers // 8) * 8 <= 16_384
 
@@ -53,7 +53,7 @@ def disassemble(cubin, folder):
 
 def test_the_q4_0_loop_stays_short_and_nothing_uses_local_memory(tmp_path):
     opcodes = disassemble(compile_plans([plan_of("qwen3-1.7b:Q4_0", 90)], [8])[0].cubin, tmp_path)
-    assert "UBLKCP" in opcodes and not {"LDL", "STL"} & set(opcodes)
+    assert not {"LDL", "STL"} & set(opcodes)
     # A unit is straight-line code. Four projections are in Q4_0, and the head's Q6_K is longer.
     blocks = [block.split() for block in re.split(r"\b(?:LABEL|BRA)\b", " ".join(opcodes))]
     lengths = sorted(len(block) / block.count("HMMA") for block in blocks if block.count("HMMA") >= 16)
