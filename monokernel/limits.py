@@ -4,7 +4,15 @@
 MAX_ROWS = 16
 #: Positions in one KV page.
 PAGE_SIZE = 32
+#: Positions in one attention split. Sequences that share all its pages read it once.
+SPLIT_SIZE = 128
 #: Steps in one launch, which bounds how long a kernel stays resident.
 MAX_BURST = 64
 #: End tokens that the kernel watches for. The host must still check for any others.
 MAX_END_TOKENS = 8
+#: Likeliest tokens whose log-probabilities a row may ask for.
+MAX_TOP_LOGPROBS = 20
+#: Tokens that one row may bias.
+MAX_LOGIT_BIASES = 1024
+#: Tokens that one row drafts for a step.
+MAX_DRAFT = 7

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from monokernel.limits import MAX_ROWS, PAGE_SIZE
 
-__all__ = ["MAX_ROWS", "PAGE_SIZE", "Burst", "Capacity", "Device", "Row", "Sampling"]
+__all__ = ["MAX_ROWS", "PAGE_SIZE", "Burst", "Capacity", "Detail", "Device", "Logprobs", "Row", "Sampling"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,11 +21,14 @@ class Capacity:
     slots: int
     max_context: int
     pages: int
+    #: "f16", or "q8": blocks of 32 values, each with the f16 scale max|x| / 127. A block of a key is 16 of
+    #: RoPE's pairs.
+    kv_type: str = "f16"
 
 
 @dataclass(frozen=True, slots=True)
 class Sampling:
-    """How one row picks its token. Filters run in field order, and keep ties.
+    """How one row picks its token: bias, penalties, then the filters in field order. Filters keep ties.
 
     The token is the argmax, over the tokens that the filters keep, of logit / temperature + g. With
     mix the SplitMix64 finalizer and GOLDEN = 0x9E3779B97F4A7C15, all modulo 2**64:
@@ -44,6 +47,56 @@ class Sampling:
     seed: int = 0
     #: Whether sampling one of the device's end tokens ends the burst.
     stops_at_end: bool = True
+    #: Tokens that end the burst too. The device may watch only the first few, so the host checks them all.
+    stop_tokens: tuple[int, ...] = ()
+    #: Pairs of a token and what is added to its logit.
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    #: Divides the positive logits, and multiplies the negative ones, of the last `repeat_window` tokens.
+    repeat_penalty: float = 1.0
+    repeat_window: int = 64
+    #: Taken from a logit once, and once for each time, that its token stands at or after `reply_start`.
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    reply_start: int = 0
+    #: How many of the likeliest tokens to report beside the chosen one. None reports nothing.
+    logprobs: int | None = None
+    #: Draft tokens from the slot's own sequence, and from its prediction. Drafts never change the tokens.
+    lookup: bool = False
+    predicted: bool = False
+    #: The length past which drafts must not take the sequence.
+    max_length: int = 2**31 - 1
+
+    @property
+    def drafts(self) -> bool:
+        return self.lookup or self.predicted
+
+    @property
+    def reads_history(self) -> bool:
+        """Whether the row needs `Device.set_tokens` first."""
+        return bool(
+            self.drafts or self.repeat_penalty != 1 or self.presence_penalty or self.frequency_penalty
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Logprobs:
+    """Under the model's own distribution, before any bias, penalty, temperature or filter."""
+
+    token: int
+    logprob: float
+    #: Pairs of a token and its log-probability, likeliest first.
+    top: tuple[tuple[int, float], ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Detail:
+    """All that one sampling row made in a step."""
+
+    #: The token that `Burst.read` gave, then one more for each draft that was accepted.
+    tokens: Sequence[int]
+    drafted: int
+    #: One for each token, if the row asked for them.
+    logprobs: Sequence[Logprobs] | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,6 +122,9 @@ class Burst(Protocol):
         and ends the burst. A device fault raises MonokernelError.
         """
 
+    def details(self) -> list[Detail] | None:
+        """The step that was just read, for each sampling row. None if no row drafts or wants logprobs."""
+
     def stop(self) -> None:
         """Ask the launch to end within a step. Any thread may call this, at any time."""
 
@@ -91,7 +147,19 @@ class Device(Protocol):
     capacity: Capacity
 
     def map_pages(self, slot: int, first: int, pages: Sequence[int]) -> None:
-        """Make `pages` the slot's pages from index `first` on. A page is mapped before its use."""
+        """Make `pages` the slot's pages from index `first` on. A page is mapped before its use.
+
+        Slots may share their first pages, which no row may then write. The device notices by itself.
+        """
+
+    def copy_page(self, source: int, target: int) -> None:
+        """Copy one page's keys and values, in every layer."""
+
+    def set_tokens(self, slot: int, tokens: Sequence[int], prediction: Sequence[int] = ()) -> None:
+        """Give the slot's whole sequence, for a request that reads its history, once before its first step.
+
+        The device appends the tokens that it samples. `prediction` is what the reply will probably resemble.
+        """
 
     def launch(self, rows: Sequence[Row], steps: int = 1) -> Burst:
         """Run `rows`, then feed each sampled token back at the next position, `steps` steps in all.
@@ -99,6 +167,9 @@ class Device(Protocol):
         Rows that do not sample take part in the first step only; with no sampling row there is one
         step, and it reads as []. The burst ends early after a step that samples an end token for
         a row that stops there. `steps` is at most MAX_BURST.
+
+        A row that drafts may advance several positions in a step, in rows that are free. It stays within its
+        mapped pages and its `max_length`, and the burst ends early once it has no room there for a step.
         """
 
     def logits(self, rows: Sequence[Row]) -> NDArray[np.float32]:

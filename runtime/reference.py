@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from monokernel.kernel.plan import matrices_of
 from monokernel.loader.weights import Layer, Matrix, Weights
-from monokernel.runtime.device import NON_FINITE, PAGE_SIZE, Burst, Capacity, Row
+from monokernel.runtime.device import NON_FINITE, PAGE_SIZE, Burst, Capacity, Detail, Row
 from monokernel.runtime.sampling import sample
 
 Array = NDArray[np.float32]
@@ -48,6 +48,9 @@ class ReferenceDevice:
         self._page_table[slot, first : first + len(pages)] = pages
         for page in set(pages) - self._pages.keys():
             self._pages[page] = np.zeros(self._page_shape, self._kv_type)
+
+    def copy_page(self, source: int, target: int) -> None:
+        self._pages[target] = self._pages[source].copy()
 
     def launch(self, rows: Sequence[Row], steps: int = 1) -> Burst:
         return _LazyBurst(self._run(rows, steps))
@@ -166,6 +169,9 @@ class _LazyBurst:
             return None
         self._started = True
         return next(self._steps, None)
+
+    def details(self) -> list[Detail] | None:
+        return None
 
     def stop(self) -> None:
         self._stopped = True

@@ -96,7 +96,7 @@ INLINE void attend_item(const Launch& launch, int layer, const Item& item, bool 
     return kv_tile(launch, layer, kv_tile_index(launch, item.slot, item.kv_head, p));
   };
   // Long spans keep enough loads in flight by themselves, and would flush L2.
-  const bool prefetches = shared().step.span <= kLongSplit;
+  const bool prefetches = shared().runs.span <= kLongSplit;
   const auto prefetch = [&](const uint4* tile) { prefetch_to_l2(tile, kKvTileWords * sizeof(uint4)); };
   const uint4* tile = nullptr;
   uint4 keys[kHeadMmas] = {}, values[kHeadMmas] = {};
@@ -168,8 +168,8 @@ INLINE void attend(const Launch& launch, int layer) {
   const u32 warp = uniform_warp_id();
   const bool stashes = warp == kWarps - 1 && block_stashes();
   int turn = kWarps - 1 - warp;
-  for (u32 owner = attention_block(); owner < step.runs * kKvHeads; owner += kBlocks) {
-    const Run run = step.run[owner / kKvHeads];
+  for (u32 owner = attention_block(); owner < shared().runs.count * kKvHeads; owner += kBlocks) {
+    const Run run = shared().runs.run[owner / kKvHeads];
     for (; turn < run.rows; turn += kWarps) {
       KeyValue kv;
       kv.receive(launch, layer, run.first_row + turn, owner % kKvHeads);
@@ -185,7 +185,8 @@ INLINE void attend(const Launch& launch, int layer) {
   u32 i = 0;
 #pragma unroll 1
   do {
-    attend_item(launch, layer, items[i], i == 0 && attention_block() < step.runs * kKvHeads, i == 0);
+    attend_item(launch, layer, items[i], i == 0 && attention_block() < shared().runs.count * kKvHeads,
+                i == 0);
     if (i > 0) plan_item(launch, items[i].next, items[2]);
     i = min(i + 1, 2);
   } while (items[i].rows);
@@ -193,7 +194,8 @@ INLINE void attend(const Launch& launch, int layer) {
   if (stashes) {  // The tile was read before the block barrier, so it may now be written.
     KeyValue kv;
     kv.unstash(layer);
-    kv.append(launch, layer, step.run[attention_block() / kKvHeads].first_row, attention_block() % kKvHeads);
+    kv.append(launch, layer, shared().runs.run[attention_block() / kKvHeads].first_row,
+              attention_block() % kKvHeads);
   }
   stamp(launch, layer, kStageAttend, kEnd);
 }
@@ -235,7 +237,7 @@ INLINE void merge_splits(const Launch& launch, int layer) {
         }
 #pragma unroll
         for (const auto& pair : held) stale |= (pair[0].w ^ tag) | (pair[1].w ^ tag);
-        if (!kTagged || !__any_sync(kAllLanes, stale)) break;
+        if (!__any_sync(kAllLanes, stale)) break;
       }
       stamp(launch, layer, kStageMerge, kReceived);
       float raised = peak;

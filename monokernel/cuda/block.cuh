@@ -1,9 +1,8 @@
 // What one block keeps in shared memory, and the shapes that follow from the configuration.
 #pragma once
-#include "unit.cuh"
+#include "rows.cuh"
 #include "warp.cuh"
 
-constexpr int kThreads = kWarps * 32;  // those that compute; the feeder warps come after them
 constexpr int kColumnGroups = kRows / 8;
 constexpr int kQueryGroup = kHeads / kKvHeads;
 constexpr int kHeadPairs = kHeadDim / 2;
@@ -43,16 +42,9 @@ struct alignas(16) Item {
   Cursor next;
 };
 
-struct Step {
-  int index;  // within the launch
-  int rows, runs;
-  u32 epoch;     // counts steps across launches
-  u32 barriers;  // the grid barrier's counter after the last barrier passed
-  u32 span;      // positions in an item of old splits
-  bool last;
-  int source[kRows];  // the launch argument that each row continues
-  int slot[kRows], position[kRows], token[kRows];
-  float top[kRows];  // the highest logit
+struct Runs {
+  int count;
+  u32 span;
   Run run[kRows];
 };
 
@@ -62,7 +54,7 @@ struct Feed {
   u64 arrived[kDepth];   // an mbarrier for each feeder warp
   u32 landed;            // the tape is in the ring up to here
   u32 consumed[kWarps];  // each warp needs nothing before here
-  u32 finished;
+  u32 finished, held;
 };
 
 // Private to a warp until a block barrier.
@@ -71,26 +63,19 @@ union WarpScratch {
   alignas(16) half2 queries[8][kHeadPairs + 16];  // padded against bank conflicts
 };
 
-struct Selection {
-  ulonglong2 few[kThreads];  // mass and key
-  u32 bins[3][256];
-  u64 warp_totals[kWarps];
-  u64 before, winner;
-  u32 digit, threshold;
-};
-
 struct Working {
   union {
     WarpScratch warp[kWarps];
     Selection selection;
   };
   alignas(16) float squares[kRows][kWarps];  // each warp's share of a row's sum of squares
-  u64 best[kRows][kTile];                    // the head's best score so far in each place of a tile
+  Sampler sampler;
   u32 matrices[kLayers * kRoles + 1];
   Item items[kWarps][3];                      // the first two of the step, and any later one
   alignas(16) half2 stash[2][2][kHeadPairs];  // a new key and value; layers alternate
   Feed feed;
   Step step;
+  Runs runs;
 };
 
 constexpr int kRingChunks = (kSharedBytes - sizeof(Working) - kLargestUnit) / kChunkBytes;

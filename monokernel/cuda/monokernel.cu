@@ -9,14 +9,14 @@ extern "C" __global__ void __launch_bounds__(kThreads + 32 * kDepth, 1)
 
   Tape tape;
   do {
+    plan_attention(launch);
     embed(launch);
-    plan_first_items(launch);
 #pragma unroll 1
     for (int layer = 0; layer < kLayers; ++layer) {
       // clang-format off
       hand_over(launch, layer);  project(launch, tape, Qkv{launch, layer});
       hand_over(launch, layer);  attend(launch, layer);
-      hand_over(launch, layer);  merge_splits(launch, layer);
+                                 merge_splits(launch, layer);
       hand_over(launch, layer);  project(launch, tape, AttentionOutput{launch, layer});
       hand_over(launch, layer);  project(launch, tape, GateUp{launch, layer});
       hand_over(launch, layer);  project(launch, tape, Down{launch, layer});

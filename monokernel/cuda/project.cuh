@@ -179,6 +179,8 @@ INLINE void project(const Launch& launch, Tape& tape, const Projection& p) {
     if constexpr (!kResident) tape.release();  // the other warps may need the room to reach the barrier
     sync_block();                              // every warp's sums are written
 
+    if (kHoldCycles && kHoldStages >> Projection::kStage & 1 && thread_id() == kThreads - 1)
+      store_release_shared(&shared().feed.held, cycle_count());
     const u32 items = (rows + 1) / 2 * kPass;
 #pragma unroll 1
     for (u32 index = warp; index < items;) {

@@ -33,7 +33,7 @@ struct Head {
     const float score = row.mode == kUnfiltered
                             ? noisy_score(row, shared().step.position[out.row], out.index(), logit)
                             : logit;
-    atomicMax(&shared().best[out.row][out.place()],
+    atomicMax(&shared().sampler.best[out.row][out.place()],
               fabsf(logit) <= kLargestFloat ? to_bid(score, out.index()) : kNonFiniteBid);
   }
 };
@@ -111,8 +111,8 @@ INLINE void sample(const Launch& launch) {
   if (thread_id() < kRows * kTile) {
     const int r = thread_id() / kTile, place = thread_id() % kTile;
     constexpr int kPlaces = kTile / kBlockCells;
-    const u64 best = lanes_max<1, kPlaces>(shared().best[r][place]);
-    shared().best[r][place] = 0;
+    const u64 best = lanes_max<1, kPlaces>(shared().sampler.best[r][place]);
+    shared().sampler.best[r][place] = 0;
     if (r < step.rows && place % kPlaces == 0)
       all_cells[r][block_id() * kBlockCells + place / kPlaces] = best;
   }

@@ -37,8 +37,9 @@ INLINE void plan_runs(Step& step) {
   const u32 tiles = lanes_sum(readers * (old_positions / kTile));
   const u32 span = max((tiles + workers - 1) / workers * kTile, kShortSplit);
   const int spans = (old_positions + span - 1) / span, old_end = running_sum(readers * spans);
-  if (starts) step.run[__popc(starters & ((1u << row) - 1))] = {row, rows, old_splits, spans, old_end};
-  if (row == 0) step.runs = __popc(starters), step.span = span;
+  if (starts)
+    shared().runs.run[__popc(starters & ((1u << row) - 1))] = {row, rows, old_splits, spans, old_end};
+  if (row == 0) shared().runs.count = __popc(starters), shared().runs.span = span;
 }
 
 // Counted from the last block, since the last blocks have the fewest output tiles.
@@ -47,8 +48,10 @@ INLINE u32 attention_block() { return kBlocks - 1 - block_id(); }
 // Whether this block has just one new position, in the first tile of its split.
 INLINE bool block_stashes() {
   const Step& step = shared().step;
-  if (!kPatchKv || step.runs * kKvHeads > kBlocks || attention_block() >= step.runs * kKvHeads) return false;
-  const Run& run = step.run[attention_block() / kKvHeads];
+  if (!kPatchKv || shared().runs.count * kKvHeads > kBlocks ||
+      attention_block() >= shared().runs.count * kKvHeads)
+    return false;
+  const Run& run = shared().runs.run[attention_block() / kKvHeads];
   return run.rows == 1 && step.position[run.first_row] - split_start(run.old_splits) < kTile;
 }
 
@@ -59,8 +62,8 @@ INLINE void plan_item(const Launch& launch, Cursor cursor, Item& item) {
   Run run = {};
   u32 group = 0, kv_head = 0, split = 0, end_split = 0;
   bool fresh = false;
-  while (!fresh && cursor.owner < step.runs * kKvHeads) {
-    run = step.run[cursor.owner / kKvHeads];
+  while (!fresh && cursor.owner < shared().runs.count * kKvHeads) {
+    run = shared().runs.run[cursor.owner / kKvHeads];
     const u32 straddles = split_of(step.position[run.first_row + run.rows - 1]) - run.old_splits;  // 0 or 1
     const u32 items = row_groups(run.rows) << straddles;
     fresh = cursor.fresh < items;
@@ -73,13 +76,15 @@ INLINE void plan_item(const Launch& launch, Cursor cursor, Item& item) {
   }
   bool found = fresh;
   if (!fresh) {
-    const u32 index = count_lanes(lane_id() < step.runs && step.run[lane_id() % kRows].old_end <= cursor.old);
-    if ((found = index < step.runs)) {
-      run = step.run[index];
-      const u32 within = cursor.old - (index ? step.run[index - 1].old_end : 0), rest = within / kKvHeads;
-      const u32 from = rest % run.spans * step.span;
+    const u32 index = count_lanes(lane_id() < shared().runs.count &&
+                                  shared().runs.run[lane_id() % kRows].old_end <= cursor.old);
+    if ((found = index < shared().runs.count)) {
+      run = shared().runs.run[index];
+      const u32 within = cursor.old - (index ? shared().runs.run[index - 1].old_end : 0),
+                rest = within / kKvHeads;
+      const u32 from = rest % run.spans * shared().runs.span;
       group = rest / run.spans, kv_head = within % kKvHeads;
-      split = split_of(from), end_split = min(split_of(from + step.span), run.old_splits);
+      split = split_of(from), end_split = min(split_of(from + shared().runs.span), run.old_splits);
       cursor.old += kWarps * kBlocks;
     }
   }
@@ -111,12 +116,14 @@ INLINE void plan_item(const Launch& launch, Cursor cursor, Item& item) {
 }
 
 // Every layer of a step has the same items, so each warp works out its first two just once.
-INLINE void plan_first_items(const Launch& launch) {
+INLINE void plan_attention(const Launch& launch) {
+  if (uniform_warp_id() == 0) plan_runs(shared().step);
+  sync_block();
   const u32 warp = uniform_warp_id();
   // The old items start at the first warp that has no fresh one when every run is a single row.
   Cursor cursor = {
       attention_block(), warp,
-      (warp * kBlocks + attention_block() + kWorkers - shared().step.runs * kKvHeads % kWorkers) % kWorkers};
+      (warp * kBlocks + attention_block() + kWorkers - shared().runs.count * kKvHeads % kWorkers) % kWorkers};
 #pragma unroll 1
   for (int i = 0; i < 2; ++i) {
     plan_item(launch, cursor, shared().items[warp][i]);

@@ -1,19 +1,18 @@
 // A launch's beginning and end, and the turn from one step to the next.
 #pragma once
 #include "sample.cuh"
-#include "splits.cuh"
 
 // Every thread of the block calls this, the feeders too.
 INLINE void begin_launch(const Launch& launch) {
   Shared& s = shared();
   for (int i = thread_id(); i < kLayers * kRoles + 1; i += blockDim.x) s.matrices[i] = launch.matrices[i];
-  if (thread_id() < kRows * kTile) s.best[thread_id() / kTile][thread_id() % kTile] = 0;
+  if (thread_id() < kRows * kTile) s.sampler.best[thread_id() / kTile][thread_id() % kTile] = 0;
   if (uniform_warp_id() == 0) {
     const int row = lane_id();
     if (row < kWarps) s.feed.consumed[row] = 0;
     if (row == 0) {
       const Counters counters = launch.workspace->counters;
-      s.feed.landed = s.feed.finished = 0;
+      s.feed.landed = s.feed.finished = s.feed.held = 0;
       s.step.index = 0, s.step.rows = launch.n_rows;
       s.step.epoch = counters.epoch, s.step.barriers = counters.barriers;
     }
@@ -22,8 +21,6 @@ INLINE void begin_launch(const Launch& launch) {
       s.step.source[row] = row, s.step.slot[row] = args.slot, s.step.position[row] = args.position,
       s.step.token[row] = args.token;
     }
-    __syncwarp();
-    plan_runs(s.step);
   }
   __syncthreads();
 }
@@ -65,8 +62,6 @@ INLINE bool end_step(const Launch& launch) {
       ++step.index, ++step.epoch;
       step.rows = __popc(samplers), step.last = last;
     }
-    __syncwarp();
-    if (!last) plan_runs(step);
   }
   sync_block();
   return !step.last;

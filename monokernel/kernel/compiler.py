@@ -134,7 +134,8 @@ def _nvrtc() -> Any:
         nvrtc.nvrtcVersion()
     except Exception as error:  # The loader's exception types differ between releases of cuda-python.
         raise MonokernelError(
-            f"NVRTC cannot be loaded ({error}). Install it with: pip install cuda-python 'cuda-toolkit[nvrtc]'"
+            f"NVRTC cannot be loaded ({error}). Install it with: "
+            "pip install cuda-python 'cuda-toolkit[nvrtc]'"
         ) from error
     return nvrtc
 

@@ -54,6 +54,8 @@ def kernel_header(plan: Plan, rows: int) -> str:
         "ChunkBytes": t.chunk_bytes,
         "Depth": t.depth,
         "PaceCycles": t.pace_cycles,
+        "HoldCycles": t.hold_cycles,
+        "HoldStages": t.hold_stages,
         "Announce": t.announce,
         "DecodeEarly": t.decode_early,
         "PassTiles": t.pass_tiles,
@@ -66,20 +68,10 @@ def kernel_header(plan: Plan, rows: int) -> str:
         "PatchKv": t.patch_kv,
         "Trace": t.trace,
     }
-    shared = [
-        structs.ROW_ARGS,
-        structs.TAPE_SPAN,
-        structs.COUNTERS,
-        structs.MAILBOX,
-        *structs.workspace_structs(plan),
-        structs.trace_struct(plan),
-        structs.LAUNCH,
-    ]
-    enums = [structs.enum_source(e) for e in (structs.Mode, structs.Wait, structs.Stage, structs.Moment)]
     return (
         "#define EVICT_FIRST\n" * t.evict_first
         + "#define TURING_MMA\n" * t.turing_mma
-        + _header(constants, enums + [s.source for s in shared])
+        + _header(constants, structs.declarations(plan))
     )
 
 

@@ -49,6 +49,7 @@ class Plan:
     #: The most shared memory that the card gives a block.
     shared_limit: int
     tuning: Tuning
+    kv_type: str = "f16"
 
     @property
     def shared_bytes(self) -> int:
@@ -93,6 +94,7 @@ def make_plan(
     blocks: int | None = None,
     shared_bytes: int | None = None,
     tuning: Tuning | None = None,
+    kv_type: str = "f16",
 ) -> Plan:
     """Without `blocks` and `shared_bytes`, plan for the architecture's best-known card."""
     _check_model(weights)
@@ -116,6 +118,7 @@ def make_plan(
         blocks=blocks,
         shared_limit=shared_bytes,
         tuning=tuning,
+        kv_type=kv_type,
     )
 
 

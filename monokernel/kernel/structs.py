@@ -82,6 +82,15 @@ ROW_ARGS = Struct(
     "float top_p",
     "float log_min_p",
 )
+#: Stretches of attention splits that several of a launch's rows share, each with a bit for every such row,
+#: and for each row the first split that is its slot's alone.
+SHARING = Struct(
+    "Sharing",
+    f"u32 begin[{MAX_ROWS}]",
+    f"u32 end[{MAX_ROWS}]",
+    f"u32 readers[{MAX_ROWS}]",
+    f"u32 own[{MAX_ROWS}]",
+)
 TAPE_SPAN = Struct("TapeSpan", "u64 start", "u64 layer_bytes", "u64 bytes")
 #: What one launch leaves for the next.
 COUNTERS = Struct("Counters", "u32 epoch", "u32 barriers")
@@ -113,8 +122,9 @@ LAUNCH = Struct(
     "int steps",
     "u32 head",
     "u32 any_filter",
+    "Sharing sharing",
     f"RowArgs rows[{MAX_ROWS}]",
-    uses=[ROW_ARGS],
+    uses=[ROW_ARGS, SHARING],
 )
 REPACK = Struct(
     "Repack",
@@ -167,6 +177,21 @@ def workspace_structs(plan: Plan) -> tuple[Struct, Struct]:
         uses=[COUNTERS, stream],
         spread=True,
     )
+
+
+def declarations(plan: Plan) -> list[str]:
+    """The C++ of everything here that the decode kernel uses."""
+    structs = [
+        ROW_ARGS,
+        SHARING,
+        TAPE_SPAN,
+        COUNTERS,
+        MAILBOX,
+        *workspace_structs(plan),
+        trace_struct(plan),
+        LAUNCH,
+    ]
+    return [*map(enum_source, (Mode, Wait, Stage, Moment)), *(struct.source for struct in structs)]
 
 
 def trace_struct(plan: Plan) -> Struct:

@@ -22,6 +22,8 @@ class Tuning:
     #: The fewest cycles between one feeder's chunks while the layers run.
     pace_cycles: int = 0
     announce: int = 0
+    hold_cycles: int = 0
+    hold_stages: int = 48
     evict_first: bool = False
     #: Decode a stage's first weights while waiting for its input.
     decode_early: bool = False

@@ -9,6 +9,7 @@ from monokernel.errors import MonokernelError
 from monokernel.kernel.structs import MAILBOX, Wait
 from monokernel.limits import MAX_ROWS
 from monokernel.runtime.cuda.driver import DriverError, Gpu
+from monokernel.runtime.device import Detail
 
 _STOP, _STUCK, _TOKENS = (
     MAILBOX.offset("stop") // 4,
@@ -80,6 +81,9 @@ class CudaBurst:
         self._ended = bool(words[0] >> 32 & 1)
         self._step += 1
         return [(word + 1 & 0xFFFFFFFF) - 1 for word in words[: self._tokens]]
+
+    def details(self) -> list[Detail] | None:
+        return None
 
     def stop(self) -> None:
         if not self._ended:

@@ -22,6 +22,7 @@ from monokernel.loader.weights import Weights
 from monokernel.runtime.cuda import memory
 from monokernel.runtime.cuda.burst import CudaBurst, Mailbox
 from monokernel.runtime.cuda.driver import Gpu
+from monokernel.runtime.cuda.page_table import PageTable
 from monokernel.runtime.cuda.upload import staging_bytes, upload_weights
 from monokernel.runtime.device import Capacity, Row
 
@@ -47,7 +48,12 @@ class CudaDevice:
         self._mailbox: Mailbox | None = None
         try:
             self.plan = make_plan(
-                weights, gpu.arch, blocks=gpu.sms, shared_bytes=gpu.shared_bytes, tuning=tuning
+                weights,
+                gpu.arch,
+                blocks=gpu.sms,
+                shared_bytes=gpu.shared_bytes,
+                tuning=tuning,
+                kv_type=capacity.kv_type,
             )
             self._set_up(weights, capacity, end_tokens)
         except BaseException:
@@ -66,11 +72,10 @@ class CudaDevice:
             raise MonokernelError(f"The {gpu.name} cannot hold a block of the kernel on each of its SMs.")
 
         self._workspace = workspace_structs(plan)[1]
-        self._pages_per_slot = ceil_div(capacity.max_context, PAGE_SIZE)
-        self._mapped = [0] * capacity.slots
+        self._pages = PageTable(capacity.slots, capacity.max_context)
         self._mailbox = Mailbox(gpu)
         self._addresses = upload_weights(gpu, weights, plan, tapes, capacity.max_context) | {
-            "page_table": gpu.allocate(4 * capacity.slots * self._pages_per_slot),
+            "page_table": gpu.allocate(self._pages.entries.nbytes),
             "kv": gpu.allocate(self.capacity.pages * plan.kv_page_bytes),
             "partials": gpu.allocate(memory.partials_bytes(plan, capacity.max_context)),
             "workspace": gpu.allocate(self._workspace.dtype.itemsize),
@@ -84,7 +89,7 @@ class CudaDevice:
         self._arguments = arguments = np.zeros((), LAUNCH.dtype)
         for field, value in self._addresses.items():
             arguments[field] = value
-        arguments["pages"], arguments["pages_per_slot"] = self.capacity.pages, self._pages_per_slot
+        arguments["pages"], arguments["pages_per_slot"] = self.capacity.pages, self._pages.width
         arguments["max_splits"], arguments["poll_limit"] = plan.splits(capacity.max_context), POLL_LIMIT
         arguments["end_tokens"] = [*end_tokens, *[-1] * MAX_END_TOKENS][:MAX_END_TOKENS]
         self._row_arguments, self._arguments_address = arguments["rows"], arguments.ctypes.data
@@ -107,15 +112,23 @@ class CudaDevice:
         self._layers_run = 0
 
     def map_pages(self, slot: int, first: int, pages: Sequence[int]) -> None:
-        if not (0 <= slot < self.capacity.slots and 0 <= first <= self._mapped[slot]):
-            raise ValueError(f"Slot {slot} has no page index {first}.")
-        if first + len(pages) > self._pages_per_slot or not all(0 <= p < self.capacity.pages for p in pages):
-            raise ValueError(f"The pages {pages} do not fit {self.capacity}.")
+        self._check_pages(pages)
         self._finish()
-        self._mapped[slot] = first + len(pages)
+        offset, entries = self._pages.map(slot, first, pages)
         if pages:
-            address = self._addresses["page_table"] + 4 * (slot * self._pages_per_slot + first)
-            self.gpu.write(address, np.array(pages, np.uint32))
+            self.gpu.write(self._addresses["page_table"] + offset, entries)
+
+    def copy_page(self, source: int, target: int) -> None:
+        self._check_pages([source, target])
+        self._finish()
+        layers = self.plan.config.n_layers
+        kv, size = self._addresses["kv"], self.plan.kv_page_bytes // layers
+        for layer in range(0, layers * self.capacity.pages, self.capacity.pages):
+            self.gpu.copy(kv + (layer + target) * size, kv + (layer + source) * size, size)
+
+    def _check_pages(self, pages: Sequence[int]) -> None:
+        if not all(0 <= page < self.capacity.pages for page in pages):
+            raise ValueError(f"The pages {pages} do not fit {self.capacity}.")
 
     def launch(self, rows: Sequence[Row], steps: int = 1) -> CudaBurst:
         samplers = sum(row.sampling is not None for row in rows)
@@ -164,6 +177,7 @@ class CudaDevice:
 
         encoded = [self._encode(row, steps) for row in rows]
         self._row_arguments[: len(rows)] = encoded
+        self._arguments["sharing"] = self._pages.sharing(rows)
         self._launch_id = self._launch_id % (2**31 - 1) + 1
         arguments = self._arguments
         arguments["id"], arguments["n_rows"], arguments["steps"] = self._launch_id, len(rows), steps
@@ -177,8 +191,11 @@ class CudaDevice:
         s, vocab = row.sampling, self.plan.config.vocab
         end = row.position + (steps if s else 1)
         if not (
-            0 <= row.slot < len(self._mapped)
-            and 0 <= row.position < end <= min(self._mapped[row.slot] * PAGE_SIZE, self.capacity.max_context)
+            0 <= row.slot < self.capacity.slots
+            and 0
+            <= row.position
+            < end
+            <= min(self._pages.mapped[row.slot] * PAGE_SIZE, self.capacity.max_context)
             and 0 <= row.token < vocab
         ):
             raise ValueError(f"{row} with {steps} steps is outside the vocabulary or the mapped pages.")

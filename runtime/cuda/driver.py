@@ -162,6 +162,9 @@ class Gpu:
         call(self._cu.cuMemcpyHtoDAsync, address, array.ctypes.data, array.nbytes, self.stream)
         self.synchronize()
 
+    def copy(self, target: int, source: int, size: int) -> None:
+        call(self._cu.cuMemcpyDtoDAsync, target, source, size, self.stream)
+
     def upload(self, array: NDArray[Any]) -> int:
         address = self.allocate(array.nbytes)
         if array.nbytes:

@@ -1,0 +1,29 @@
+// A step's rows and the sampler's state, as each block keeps them in shared memory.
+#pragma once
+#include "unit.cuh"
+
+constexpr int kThreads = kWarps * 32;  // those that compute; the feeder warps come after them
+
+struct Step {
+  int index;  // within the launch
+  int rows;
+  u32 epoch;     // counts steps across launches
+  u32 barriers;  // the grid barrier's counter after the last barrier passed
+  bool last;
+  int source[kRows];  // the launch argument that each row continues
+  int slot[kRows], position[kRows], token[kRows];
+  float top[kRows];  // the highest logit
+};
+
+struct Sampler {
+  u64 best[kRows][kTile];  // the head's best score so far in each place of a tile
+};
+
+// Shares its memory with the projections' sums.
+struct Selection {
+  ulonglong2 few[kThreads];  // mass and key
+  u32 bins[3][256];
+  u64 warp_totals[kWarps];
+  u64 before, winner;
+  u32 digit, threshold;
+};

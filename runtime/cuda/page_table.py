@@ -1,0 +1,79 @@
+"""The host's copy of the page table, from which it sees what the rows of a launch share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from monokernel.kernel.formats import ceil_div
+from monokernel.kernel.structs import SHARING
+from monokernel.limits import PAGE_SIZE, SPLIT_SIZE
+from monokernel.runtime.device import Row
+
+_SPLIT_PAGES = SPLIT_SIZE // PAGE_SIZE
+_NOTHING_SHARED = np.zeros((), SHARING.dtype)
+
+
+class PageTable:
+    """Its work depends on the pages that change and on the number of slots, never on a context's length."""
+
+    def __init__(self, slots: int, max_context: int) -> None:
+        self._limit = ceil_div(max_context, PAGE_SIZE)
+        #: The kernel loads a split's entries together.
+        self.width = ceil_div(max_context, SPLIT_SIZE) * _SPLIT_PAGES
+        self.entries = np.zeros((slots, self.width), np.uint32)
+        self.mapped = [0] * slots
+        #: For each pair of slots, how many of their first pages are the same.
+        self._common = [[0] * slots for _ in range(slots)]
+        self._last: tuple[object, NDArray[np.void]] = (None, _NOTHING_SHARED)
+
+    def map(self, slot: int, first: int, pages: Sequence[int]) -> tuple[int, NDArray[np.uint32]]:
+        """Returns the changed entries' offset in bytes, and those entries."""
+        if not (0 <= slot < len(self.mapped) and 0 <= first <= self.mapped[slot]):
+            raise ValueError(f"Slot {slot} has no page index {first}.")
+        if (end := first + len(pages)) > self._limit:
+            raise ValueError(f"The pages {pages} do not fit in a slot's {self._limit}, from index {first}.")
+        self.entries[slot, first:end], self.mapped[slot] = pages, end
+        for other, mapped in enumerate(self.mapped):
+            if other != slot and self._common[slot][other] >= first:
+                same = np.equal(*self.entries[[slot, other], first : min(end, mapped)])
+                common = first + (len(same) if same.all() else int(same.argmin()))
+                self._common[slot][other] = self._common[other][slot] = common
+                self._last = (None, _NOTHING_SHARED)
+        return 4 * (slot * self.width + first), self.entries[slot, first:end]
+
+    def sharing(self, rows: Sequence[Row]) -> NDArray[np.void]:
+        """A Sharing struct. Only splits that lie wholly before a slot's rows count as shared."""
+        if rows[0].slot == rows[-1].slot:
+            return _NOTHING_SHARED
+        key = [(row.slot, row.position // SPLIT_SIZE) for row in rows]
+        if key != self._last[0]:
+            self._last = (key, self._find_sharing(key))
+        return self._last[1]
+
+    def _find_sharing(self, rows: list[tuple[int, int]]) -> NDArray[np.void]:
+        """Walks the tree of common prefixes. With 16 leaves it has at most 15 shared stretches."""
+        cached = dict(reversed(rows))
+        result, count = _NOTHING_SHARED.copy(), 0
+
+        def common(a: int, b: int) -> int:
+            return min(self._common[a][b] // _SPLIT_PAGES, cached[a], cached[b])
+
+        pending = [(0, list(cached))]
+        while pending:
+            begin, (slot, *others) = pending.pop()
+            if strangers := [other for other in others if common(slot, other) <= begin]:
+                pending.append((begin, strangers))
+            friends = [other for other in others if other not in strangers]
+            readers = [index for index, row in enumerate(rows) if row[0] == slot or row[0] in friends]
+            if not friends:
+                result["own"][readers] = begin
+                continue
+            end = min(common(slot, other) for other in friends)
+            result["begin"][count], result["end"][count] = begin, end
+            result["readers"][count] = sum(1 << index for index in readers)
+            count += 1
+            pending.append((end, [slot, *friends]))
+        return result
