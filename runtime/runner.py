@@ -6,12 +6,32 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from time import perf_counter
 
 from monokernel.errors import MonokernelError
 from monokernel.runtime.device import Burst, Device
 from monokernel.runtime.jobs import Job
 from monokernel.runtime.scheduler import Launch, Scheduler
+
+
+@dataclass(frozen=True, slots=True)
+class Stats:
+    """What an engine is doing now, and its totals since it opened."""
+
+    #: Requests without a slot, and those with one.
+    waiting: int
+    running: int
+    #: KV pages: all of them, those that running requests hold, and idle ones that are kept for reuse.
+    pages: int
+    pages_used: int
+    pages_cached: int
+    #: Totals: prompt tokens, those of them whose KV was reused, and sampled tokens.
+    prompt_tokens: int
+    cached_tokens: int
+    generated_tokens: int
+    #: The device's error, until a later step succeeds.
+    fault: str | None
 
 
 class Runner:
@@ -37,6 +57,8 @@ class Runner:
         self._burst: Burst | None = None
         self._launch: Launch[Job] = Launch()
         self._steps_read = 0
+        self._prompt_tokens = self._generated_tokens = 0
+        self._fault: str | None = None
         self._turn_lock = threading.RLock()
         self._turn_ended = threading.Condition(self._turn_lock)
         self._turn_holder: int | None = None
@@ -74,6 +96,21 @@ class Runner:
             self.cancel(job)
             raise
 
+    def stats(self) -> Stats:
+        """Any thread may call this. It does not wait for the step in progress."""
+        scheduler = self._scheduler
+        return Stats(
+            waiting=len(scheduler.waiting) + sum(not job.cancelled for job in self._inbox.copy()),
+            running=len(scheduler.running),
+            pages=scheduler.pool.size,
+            pages_used=scheduler.pool.size - scheduler.pool.available,
+            pages_cached=0,
+            prompt_tokens=self._prompt_tokens,
+            cached_tokens=0,
+            generated_tokens=self._generated_tokens,
+            fault=self._fault,
+        )
+
     def close(self) -> None:
         """Cancel every job and close the device."""
         self.closed = True
@@ -92,6 +129,7 @@ class Runner:
             elif self._burst is None or self._read_step(self._burst):
                 self._start_launch()
         except MonokernelError as error:
+            self._fault = str(error)
             for job in self._scheduler.running:
                 if not job.done:
                     job.fail(error)
@@ -116,6 +154,7 @@ class Runner:
             elif job not in self._jobs:
                 self._jobs[job] = None
                 self._scheduler.add(job)
+                self._prompt_tokens += len(job.tokens)
             self._inbox.popleft()
 
     def _start_launch(self) -> None:
@@ -143,10 +182,14 @@ class Runner:
         if tokens is not None:
             if not self._steps_read:
                 launch.commit_prefill()
+                self._fault = None
             self._steps_read += 1
             for job, token in zip(launch.sampling, tokens, strict=True):
                 if not job.done:  # The device may have run past its end.
                     self._receiver = job
+                    job.steps += job.replying
+                    job.replying = True
+                    self._generated_tokens += 1
                     job.take_token(token)
                     self._receiver = None
                     if job.done:

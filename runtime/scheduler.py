@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
@@ -25,6 +26,17 @@ class Request:
     sampling: Sampling | None
     #: For such a request, the first position whose logits it wants.
     score_from: int = 0
+    #: What the reply will probably resemble, for `sampling.predicted`.
+    prediction: Sequence[int] = ()
+    #: Prompt tokens whose KV was reused.
+    cached_tokens: int = 0
+    #: Forward passes after the one that gave the first token.
+    steps: int = 0
+    #: Tokens that the device drafted, and those of them that were right.
+    drafted: int = 0
+    accepted: int = 0
+    #: Whether a token has been sampled.
+    replying: bool = False
     evaluated: int = 0
     slot: int = -1
     pages: list[int] = field(default_factory=list)
