@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from itertools import groupby
 
@@ -11,17 +12,22 @@ from numpy.typing import NDArray
 
 from monokernel.kernel.plan import matrices_of
 from monokernel.loader.weights import Layer, Matrix, Weights
-from monokernel.runtime.device import NON_FINITE, PAGE_SIZE, Burst, Capacity, Detail, Row
-from monokernel.runtime.sampling import sample
+from monokernel.runtime.device import NON_FINITE, PAGE_SIZE, Burst, Capacity, Detail, Row, Sampling
+from monokernel.runtime.sampling import logprobs, sample
 
 Array = NDArray[np.float32]
+#: Rows of a matrix that are multiplied by every row of a step while they are in the processor's cache.
+_BAND = 32
 
 
 class ReferenceDevice:
     """Runs the model on dequantized weights, which take four bytes each.
 
-    KV is stored as float16, like the kernel's. With `float32_kv` nothing is ever rounded below
-    float32, which gives the pass that the kernel's error is measured against.
+    KV is rounded as the kernel's is. With `float32_kv` nothing is ever rounded below float32, which gives
+    the pass that the kernel's error is measured against.
+
+    BLAS sums in an order that depends on its operands' shapes, so each row has products of its own. A row's
+    logits are then the same bits in any step.
     """
 
     name = "cpu"
@@ -40,20 +46,25 @@ class ReferenceDevice:
         self._end_tokens = frozenset(end_tokens)
         self._dense = {matrix: _dequantize(matrix.data, matrix.type) for matrix in matrices_of(weights)}
         self._page_table = np.zeros((capacity.slots, -(-capacity.max_context // PAGE_SIZE)), np.intp)
-        self._page_shape = (config.n_layers, 2, PAGE_SIZE, config.n_kv_heads, config.head_dim)
-        self._kv_type = np.float32 if float32_kv else np.float16
-        self._pages: dict[int, NDArray[np.floating]] = {}
+        page_shape = (config.n_layers, 2, PAGE_SIZE, config.n_kv_heads, config.head_dim)
+        kv_type = np.float32 if float32_kv else np.float16
+        self._q8 = capacity.kv_type == "q8" and not float32_kv
+        #: A page takes memory from its first use on, not from when it is mapped.
+        self._pages: dict[int, NDArray[np.floating]] = defaultdict(lambda: np.zeros(page_shape, kv_type))
+        self._history = np.zeros((capacity.slots, capacity.max_context + 1), np.intp)
 
     def map_pages(self, slot: int, first: int, pages: Sequence[int]) -> None:
         self._page_table[slot, first : first + len(pages)] = pages
-        for page in set(pages) - self._pages.keys():
-            self._pages[page] = np.zeros(self._page_shape, self._kv_type)
 
     def copy_page(self, source: int, target: int) -> None:
         self._pages[target] = self._pages[source].copy()
 
+    def set_tokens(self, slot: int, tokens: Sequence[int], prediction: Sequence[int] = ()) -> None:
+        self._history[slot, : len(tokens)] = tokens
+
     def launch(self, rows: Sequence[Row], steps: int = 1) -> Burst:
-        return _LazyBurst(self._run(rows, steps))
+        detailed = any(how.drafts or how.logprobs is not None for row in rows if (how := row.sampling))
+        return _LazyBurst(self._run(rows, steps), detailed)
 
     def logits(self, rows: Sequence[Row]) -> Array:
         return self._head(self._forward(rows))
@@ -62,7 +73,7 @@ class ReferenceDevice:
         self._dense.clear()
         self._pages.clear()
 
-    def _run(self, rows: Sequence[Row], steps: int) -> Iterator[list[int]]:
+    def _run(self, rows: Sequence[Row], steps: int) -> Iterator[list[Detail]]:
         for _ in range(steps):
             x = self._forward(rows)
             sampling = [(i, row, row.sampling) for i, row in enumerate(rows) if row.sampling]
@@ -70,14 +81,21 @@ class ReferenceDevice:
                 yield []
                 return
             logits = self._head(x[[i for i, _, _ in sampling]])
-            rows, last = [], False
+            rows, details, last = [], [], False
             for (_, row, how), row_logits in zip(sampling, logits, strict=True):
-                token = sample(row_logits, how, row.position)
+                history = self._history[row.slot, : row.position + 1]
+                history[-1] = row.token
+                token = sample(row_logits, how, row.position, history.tolist() if how.reads_history else ())
                 rows.append(Row(row.slot, row.position + 1, token, how))
-                last |= token == NON_FINITE or (how.stops_at_end and token in self._end_tokens)
-            yield [row.token for row in rows]
+                report = None if how.logprobs is None else [logprobs(row_logits, token, how.logprobs)]
+                details.append(Detail([token], 0, report))
+                last |= self._ends(token, how)
+            yield details
             if last:
                 return
+
+    def _ends(self, token: int, how: Sampling) -> bool:
+        return token in (NON_FINITE, *how.stop_tokens) or (how.stops_at_end and token in self._end_tokens)
 
     @np.errstate(all="ignore")  # An overflow is reported through the logits, as on the GPU.
     def _forward(self, rows: Sequence[Row]) -> Array:
@@ -106,6 +124,9 @@ class ReferenceDevice:
             q, k = self._norm(q, layer.q_norm), self._norm(k, layer.k_norm)
         positions = np.array([row.position for row in rows])
         q, k = self._rotate(q, positions), self._rotate(k, positions)
+        if self._q8:
+            halves = 2 if self._config.rope_pairs != "adjacent" else 1
+            k, v = _round_to_q8(k, halves), _round_to_q8(v, 1)
 
         for i, row in enumerate(rows):
             page = self._pages[self._page_table[row.slot, row.position // PAGE_SIZE]]
@@ -116,7 +137,8 @@ class ReferenceDevice:
             length = positions[mine[-1]] + 1
             pages = [self._pages[page][index] for page in self._page_table[slot, : -(-length // PAGE_SIZE)]]
             keys, values = np.concatenate(pages, axis=1)[:, :length].astype(np.float32)
-            mixed[mine] = _attend(q[mine], keys, values, positions[mine])
+            for i in mine:
+                mixed[i] = _attend(q[i], keys[: positions[i] + 1], values[: positions[i] + 1])
         return self._project(mixed.reshape(len(rows), -1), layer.output)
 
     def _rotate(self, x: Array, positions: NDArray[np.intp]) -> Array:
@@ -134,19 +156,28 @@ class ReferenceDevice:
         return np.asarray(x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + self._config.rms_eps) * gain)
 
     def _project(self, x: Array, matrix: Matrix, bias: Array | None = None) -> Array:
-        y: Array = (self._dense[matrix] @ x.T).T
+        dense, columns = self._dense[matrix], np.ascontiguousarray(x)[:, :, None]
+        whole = matrix.rows // _BAND * _BAND
+        bands = dense[:whole].reshape(-1, 1, _BAND, matrix.cols) @ columns  # [bands, rows, _BAND, 1]
+        y: Array = np.hstack([bands.swapaxes(0, 1).reshape(len(x), whole), (dense[whole:] @ columns)[..., 0]])
         return y if bias is None else y + bias
 
 
-def _attend(q: Array, keys: Array, values: Array, positions: NDArray[np.intp]) -> Array:
-    """Causal grouped-query attention of q [rows, heads, d] over keys and values [length, kv heads, d]."""
-    length, kv_heads, d = keys.shape
-    grouped = q.reshape(len(q), kv_heads, -1, d).transpose(1, 2, 0, 3)  # [kv heads, group, rows, d]
-    scores = grouped @ keys.transpose(1, 2, 0)[:, None] / d**0.5  # [kv heads, group, rows, length]
-    scores[..., np.arange(length) > positions[:, None]] = -np.inf
+def _attend(q: Array, keys: Array, values: Array) -> Array:
+    """Grouped-query attention of q [heads, d] over keys and values [length, kv heads, d]."""
+    _, kv_heads, d = keys.shape
+    scores = q.reshape(kv_heads, -1, d) @ keys.transpose(1, 2, 0) / d**0.5  # [kv heads, group, length]
     weight = np.exp(scores - scores.max(axis=-1, keepdims=True))
-    mixed = weight @ values.transpose(1, 0, 2)[:, None] / weight.sum(axis=-1, keepdims=True)
-    return np.asarray(mixed.transpose(2, 0, 1, 3).reshape(q.shape))
+    mixed = weight @ values.transpose(1, 0, 2) / weight.sum(axis=-1, keepdims=True)
+    return np.asarray(mixed.reshape(q.shape))
+
+
+def _round_to_q8(x: Array, parts: int) -> Array:
+    """Each block of 32 takes the same stretch from each of a head's `parts`."""
+    blocks = x.reshape(*x.shape[:-1], parts, -1, 32 // parts)
+    scale = (np.abs(blocks).max(axis=(-3, -1), keepdims=True) / 127).astype(np.float16).astype(np.float32)
+    codes = np.rint(blocks / np.where(scale == 0, 1, scale)).clip(-127, 127)
+    return np.asarray((codes * scale).reshape(x.shape), np.float32)
 
 
 @np.errstate(all="ignore")
@@ -160,18 +191,20 @@ def _dequantize(data: NDArray[np.uint8], type_name: str) -> Array:
 class _LazyBurst:
     """Computes each step when it is read."""
 
-    def __init__(self, steps: Iterator[list[int]]) -> None:
-        self._steps = steps
+    def __init__(self, steps: Iterator[list[Detail]], detailed: bool) -> None:
+        self._steps, self._detailed = steps, detailed
+        self._step: list[Detail] | None = None
         self._started = self._stopped = False
 
     def read(self) -> list[int] | None:
         if self._stopped and self._started:
             return None
         self._started = True
-        return next(self._steps, None)
+        self._step = next(self._steps, None)
+        return None if self._step is None else [detail.tokens[0] for detail in self._step]
 
     def details(self) -> list[Detail] | None:
-        return None
+        return self._step if self._detailed else None
 
     def stop(self) -> None:
         self._stopped = True

@@ -2,12 +2,33 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.typing import NDArray
 
-from monokernel.runtime.device import NON_FINITE, Sampling
+from monokernel.runtime.device import NON_FINITE, Logprobs, Sampling
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+#: Bias and penalties leave a logit within this, so that an infinite bias bans or forces a token.
+_LARGEST_LOGIT = 1e30
+
+
+@np.errstate(over="ignore")
+def adjust(logits: NDArray[np.float32], sampling: Sampling, history: Sequence[int]) -> NDArray[np.float32]:
+    """The logits after bias and penalties. `history` is the sequence, up to and with the row's own token."""
+    x = logits.copy()
+    for token, bias in dict(sampling.logit_bias).items():
+        x[token] += np.float32(bias)
+    if sampling.repeat_penalty != 1:
+        recent = list(set(history[max(0, len(history) - sampling.repeat_window) :]))
+        x[recent] *= np.where(x[recent] > 0, 1 / sampling.repeat_penalty, sampling.repeat_penalty).astype(
+            "f4"
+        )
+    if sampling.presence_penalty or sampling.frequency_penalty:
+        said, times = np.unique(np.array(history[sampling.reply_start :], np.intp), return_counts=True)
+        x[said] -= (sampling.presence_penalty + sampling.frequency_penalty * times).astype(np.float32)
+    return np.asarray(x.clip(-_LARGEST_LOGIT, _LARGEST_LOGIT))
 
 
 def distribution(logits: NDArray[np.float32], sampling: Sampling) -> NDArray[np.float64]:
@@ -36,14 +57,25 @@ def gumbel_noise(seed: int, position: int, tokens: NDArray[np.intp]) -> NDArray[
     return np.asarray(-np.log(-np.log1p(-uniform)))
 
 
-def sample(logits: NDArray[np.float32], sampling: Sampling, position: int) -> int:
+def sample(
+    logits: NDArray[np.float32], sampling: Sampling, position: int, history: Sequence[int] = ()
+) -> int:
     """The token that the row at `position` picks, or NON_FINITE."""
     if not np.isfinite(logits).all():
         return NON_FINITE
-    probability = distribution(logits, sampling)
+    probability = distribution(adjust(logits, sampling, history), sampling)
     kept = np.flatnonzero(probability)
     # log p is logit / temperature less a constant, so both have the same argmax.
     return int(kept[np.argmax(np.log(probability[kept]) + gumbel_noise(sampling.seed, position, kept))])
+
+
+@np.errstate(all="ignore")
+def logprobs(logits: NDArray[np.float32], token: int, count: int) -> Logprobs:
+    """That of `token`, and the `count` highest. Among equals the lowest id comes first."""
+    x = logits.astype(np.float64) - logits.max()
+    x -= np.log(np.exp(x).sum())
+    top = np.argsort(-logits, kind="stable")[:count].tolist() if count else []
+    return Logprobs(token, float(x[token]), tuple((other, float(x[other])) for other in top))
 
 
 def _mix(z: NDArray[np.uint64]) -> NDArray[np.uint64]:

@@ -82,6 +82,7 @@ class CudaDevice:
             "mailbox": self._mailbox.address,
             "trace": gpu.allocate(plan.tuning.trace * plan.blocks * trace_struct(plan).dtype.itemsize),
         }
+        self._history = gpu.allocate(4 * capacity.slots * capacity.max_context)
         # The kernel reads whole tiles, and masks the positions that were never written.
         gpu.zero(self._addresses["kv"], self.capacity.pages * plan.kv_page_bytes)
         self.reset_counters()
@@ -125,6 +126,12 @@ class CudaDevice:
         kv, size = self._addresses["kv"], self.plan.kv_page_bytes // layers
         for layer in range(0, layers * self.capacity.pages, self.capacity.pages):
             self.gpu.copy(kv + (layer + target) * size, kv + (layer + source) * size, size)
+
+    def set_tokens(self, slot: int, tokens: Sequence[int], prediction: Sequence[int] = ()) -> None:
+        self._finish()
+        if len(tokens) > self.capacity.max_context or not 0 <= slot < self.capacity.slots:
+            raise ValueError(f"{len(tokens)} tokens in slot {slot} do not fit {self.capacity}.")
+        self.gpu.write(self._history + 4 * slot * self.capacity.max_context, np.array(tokens, np.int32))
 
     def _check_pages(self, pages: Sequence[int]) -> None:
         if not all(0 <= page < self.capacity.pages for page in pages):

@@ -7,15 +7,15 @@ from monokernel.loader.encodings import MATRIX_TYPES
 from monokernel.loader.model import DEFAULT_MODEL, load_model
 from monokernel.loader.synthetic import random_matrix
 from monokernel.runtime.device import Capacity, Row, Sampling
-from monokernel.runtime.reference import ReferenceDevice, _dequantize
+from monokernel.runtime.reference import ReferenceDevice, _dequantize, _round_to_q8
 from tests.models import tiny_gguf
 
 IDS = np.random.default_rng(0).integers(331, size=70).tolist()
 ARCHITECTURES = ["llama", "qwen2", "qwen3"]
 
 
-def device_for(weights, **options):
-    device = ReferenceDevice(weights, Capacity(slots=2, max_context=96, pages=6), **options)
+def device_for(weights, kv_type="f16", **options):
+    device = ReferenceDevice(weights, Capacity(slots=2, max_context=96, pages=6, kv_type=kv_type), **options)
     device.map_pages(0, 0, [4, 0, 2])
     device.map_pages(1, 0, [1, 5, 3])
     return device
@@ -99,6 +99,41 @@ def test_a_burst_feeds_its_tokens_back_until_an_end_token(weights, stops_at_end,
     rows = [Row(0, 0, tokens[0]), Row(0, 1, tokens[1], Sampling(stops_at_end=stops_at_end))]
     burst = device_for(weights, end_tokens=[tokens[4]], float32_kv=True).launch(rows, 6)
     assert list(iter(burst.read, None)) == [[token] for token in tokens[2 : 2 + steps]]
+
+
+@pytest.mark.parametrize("kv_type", ["f16", "q8"])
+def test_a_rows_logits_are_the_same_bits_in_any_step(weights, kv_type):
+    alone = logits_of(device_for(weights, kv_type), IDS[:40], chunk=1)
+    for chunk in (3, 16):
+        np.testing.assert_array_equal(logits_of(device_for(weights, kv_type), IDS[:40], chunk), alone)
+
+
+def test_q8_kv_costs_more_accuracy_than_f16_but_little(weights):
+    expected = textbook_logits(weights, IDS)
+    f16, q8 = (worst_error(logits_of(device_for(weights, kind), IDS), expected) for kind in ("f16", "q8"))
+    assert 3 * f16 < q8 < 5e-2
+
+
+@pytest.mark.parametrize(("parts", "block"), [(1, [*range(32)]), (2, [*range(16), *range(32, 48)])])
+def test_a_large_value_coarsens_only_its_own_q8_block(parts, block):
+    head = np.full((1, 1, 64), 0.4, np.float32)
+    head[..., 3] = 127
+    assert np.flatnonzero(abs(_round_to_q8(head, parts) - 0.4) > 1e-3).tolist() == block
+
+
+def test_a_burst_penalises_its_own_tokens_reports_them_and_ends_at_a_stop_token(weights):
+    tokens, expected = IDS[:2], []
+    for _ in range(5):
+        logits = textbook_logits(weights, tokens)[-1]
+        tokens.append(next(int(t) for t in np.argsort(-logits) if t not in tokens[2:]))
+        expected.append(logits[tokens[-1]] - np.log(np.exp(logits).sum()))
+    how = Sampling(presence_penalty=1e3, reply_start=2, logprobs=0, stop_tokens=(tokens[-1],))
+    device = device_for(weights, float32_kv=True)
+    device.set_tokens(0, tokens[:2])
+    burst = device.launch([Row(0, 0, tokens[0]), Row(0, 1, tokens[1], how)], 9)
+    reports = [burst.details()[0].logprobs[0] for _ in iter(burst.read, None)]
+    assert [report.token for report in reports] == tokens[2:]
+    np.testing.assert_allclose([report.logprob for report in reports], expected, atol=1e-3)
 
 
 def test_a_step_that_samples_nothing_runs_once(weights):

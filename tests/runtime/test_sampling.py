@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 from monokernel.runtime.device import NON_FINITE, Sampling
-from monokernel.runtime.sampling import distribution, gumbel_noise, sample
+from monokernel.runtime.sampling import adjust, distribution, gumbel_noise, logprobs, sample
 
 LOGITS = np.log(np.array([0.1, 0.4, 0.05, 0.25, 0.1, 0.1], np.float32))
 
@@ -32,6 +32,32 @@ LOGITS = np.log(np.array([0.1, 0.4, 0.05, 0.25, 0.1, 0.1], np.float32))
 def test_filters_run_in_order_and_keep_ties(settings, weights):
     found = distribution(LOGITS, Sampling(**{"temperature": 1, **settings}))
     np.testing.assert_allclose(found, np.array(weights) / sum(weights), rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({}, [4, -4, 2, 1]),
+        ({"logit_bias": ((1, 5), (3, -math.inf))}, [4, 1, 2, -1e30]),
+        ({"repeat_penalty": 2}, [2, -8, 1, 1]),
+        ({"repeat_penalty": 2, "repeat_window": 2}, [2, -8, 2, 1]),
+        ({"repeat_penalty": 2, "repeat_window": 0}, [4, -4, 2, 1]),
+        ({"presence_penalty": 1, "reply_start": 1}, [3, -5, 2, 1]),
+        ({"frequency_penalty": 1, "reply_start": 1}, [2, -5, 2, 1]),
+        ({"frequency_penalty": 1, "reply_start": 4}, [4, -4, 2, 1]),
+        ({"logit_bias": ((1, 6),), "repeat_penalty": 2, "presence_penalty": 3}, [-1, -2, -2, 1]),
+    ],
+)
+def test_bias_comes_first_then_the_repeat_penalty_then_the_others(settings, expected):
+    logits = np.array([4, -4, 2, 1], np.float32)
+    np.testing.assert_allclose(adjust(logits, Sampling(**settings), [2, 0, 1, 0]), expected)
+
+
+def test_logprobs_are_normalised_and_list_equals_by_id():
+    report = logprobs(LOGITS + 7, 2, 4)
+    assert [token for token, _ in report.top] == [1, 3, 0, 4]
+    found = [report.logprob, *(logprob for _, logprob in report.top)]
+    np.testing.assert_allclose(np.exp(found), [0.05, 0.4, 0.25, 0.1, 0.1], rtol=1e-5)
 
 
 def splitmix64(state, index):
