@@ -13,6 +13,7 @@ Tool = Mapping[str, Any]
 
 #: Some templates build a control token from the role, so it cannot be free text.
 ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
+_OWN_VARIABLES = ("messages", "tools", "add_generation_prompt", "bos_token", "eos_token", "unk_token")
 
 
 def normalise_messages(messages: Sequence[Message]) -> list[dict[str, Any]]:
@@ -31,6 +32,17 @@ def normalise_tools(tools: Sequence[Tool] | None) -> list[dict[str, Any]] | None
     if not _is_list(tools) or not all(isinstance(tool, Mapping) for tool in tools):
         raise MonokernelError("Tools must be a list of JSON schemas, each a dict.")
     return [dict(tool) for tool in tools] or None
+
+
+def normalise_args(args: object) -> dict[str, Any]:
+    """Further variables for a template, such as Llama's `date_string`."""
+    if args is None:
+        return {}
+    if not isinstance(args, Mapping) or not all(isinstance(name, str) for name in args):
+        raise MonokernelError("template_args must be a dict of variables by name.")
+    if taken := [name for name in _OWN_VARIABLES if name in args]:
+        raise MonokernelError(f"template_args cannot set {taken[0]}, which the engine sets. Leave it out.")
+    return dict(args)
 
 
 def _is_list(value: object) -> bool:

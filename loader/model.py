@@ -20,6 +20,7 @@ from monokernel.loader.vocabulary import Vocabulary, read_vocabulary
 from monokernel.loader.weights import Weights
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_PENALTY_KEYS = {"repeat_penalty": "penalty_repeat", "repeat_window": "penalty_last_n"}
 
 
 class Model:
@@ -75,13 +76,16 @@ class Model:
 
     @cached_property
     def sampling_defaults(self) -> dict[str, float | int]:
-        """Those of `temperature`, `top_k`, `top_p` and `min_p` that the file recommends."""
+        """What the file recommends, by the names of `SamplingParams`."""
         defaults: dict[str, float | int] = {}
-        for name, key in SAMPLING_KEYS.items():
+        for name, key in (SAMPLING_KEYS | _PENALTY_KEYS).items():
             if f"general.sampling.{key}" in self.metadata:
-                value = min(max(self.metadata.number(f"general.sampling.{key}"), 0.0), 2.0**31 - 1)
+                lowest = -1.0 if name == "repeat_window" else 0.0
+                value = min(max(self.metadata.number(f"general.sampling.{key}"), lowest), 2.0**31 - 1)
                 # The shortest decimal of the float32 is what the author wrote: 0.7, not 0.699999988.
-                defaults[name] = int(value) if name == "top_k" else float(str(np.float32(value)))
+                defaults[name] = (
+                    int(value) if name in ("top_k", "repeat_window") else float(str(np.float32(value)))
+                )
         return defaults
 
     @cached_property

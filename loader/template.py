@@ -10,7 +10,7 @@ from typing import Any
 
 from monokernel.errors import MonokernelError
 from monokernel.loader import sandbox
-from monokernel.loader.messages import Message, Tool, normalise_messages, normalise_tools
+from monokernel.loader.messages import Message, Tool, normalise_args, normalise_messages, normalise_tools
 from monokernel.loader.metadata import Metadata
 from monokernel.loader.tokenizer import Tokenizer, check_text
 from monokernel.loader.vocabulary import REPLY_TAGS
@@ -53,10 +53,11 @@ class ChatTemplate:
         *,
         tools: Sequence[Tool] | None = None,
         think: bool | None = None,
+        args: Mapping[str, Any] | None = None,
         add_generation_prompt: bool = True,
     ) -> str:
         """The prompt as text, for reading. Only `encode` can tell a marker from text that spells one."""
-        text, disguise = self._render(messages, tools, think, add_generation_prompt)
+        text, disguise = self._render(messages, tools, think, args, add_generation_prompt)
         return disguise.remove(text)
 
     def encode(
@@ -65,10 +66,13 @@ class ChatTemplate:
         *,
         tools: Sequence[Tool] | None = None,
         think: bool | None = None,
+        args: Mapping[str, Any] | None = None,
         add_generation_prompt: bool = True,
     ) -> list[int]:
         """The prompt's ids, with one BOS if the model wants it. With `think=None` the template decides."""
-        parts = self.parts(messages, tools=tools, think=think, add_generation_prompt=add_generation_prompt)
+        parts = self.parts(
+            messages, tools=tools, think=think, args=args, add_generation_prompt=add_generation_prompt
+        )
         return self._tokenizer.with_bos(self._tokenizer.encode_parts(parts))
 
     def parts(
@@ -77,17 +81,23 @@ class ChatTemplate:
         *,
         tools: Sequence[Tool] | None = None,
         think: bool | None = None,
+        args: Mapping[str, Any] | None = None,
         add_generation_prompt: bool = True,
     ) -> list[str | int]:
         """The ids of the template's markers, and the whole stretches of plain text between them."""
-        text, disguise = self._render(messages, tools, think, add_generation_prompt)
+        text, disguise = self._render(messages, tools, think, args, add_generation_prompt)
         parts = self._tokenizer.split_markers(text)
         return [disguise.remove(part) if isinstance(part, str) else part for part in parts]
 
     def _render(
-        self, messages: Sequence[Message], tools: Sequence[Tool] | None, think: bool | None, prompt: bool
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Tool] | None,
+        think: bool | None,
+        args: object,
+        prompt: bool,
     ) -> tuple[str, _Disguise]:
-        history, schemas = normalise_messages(messages), normalise_tools(tools)
+        history, schemas, extras = normalise_messages(messages), normalise_tools(tools), normalise_args(args)
         source = self._tool_source if schemas else self.source
         calls = any("tool_calls" in message for message in history)
         if (schemas and not self.supports_tools) or (calls and "tool_calls" not in source):
@@ -95,11 +105,12 @@ class ChatTemplate:
                 "This model's chat template has no place for tools or their calls, and would drop them. "
                 f"Leave them out, or give another template with {_OVERRIDE}."
             )
-        disguise = _Disguise(self._keys, source + _as_json([history, schemas]))
+        disguise = _Disguise(self._keys, source + _as_json([history, schemas, extras]))
         variables = {
             "messages": [disguise.message(message) for message in history],
             "tools": disguise.value(schemas),
             "documents": None,
+            **{name: disguise.value(value) for name, value in extras.items()},
             "add_generation_prompt": bool(prompt),
         }
         if think is not None:

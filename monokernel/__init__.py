@@ -3,15 +3,27 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from monokernel.errors import MonokernelError
+from monokernel.errors import MonokernelError, PromptTooLongError
 
 if TYPE_CHECKING:
     from monokernel.runtime.completion import Chunk, Completion
+    from monokernel.runtime.device import Logprobs
     from monokernel.runtime.engine import Engine
     from monokernel.runtime.generation import Generation
     from monokernel.runtime.params import SamplingParams
+    from monokernel.runtime.runner import Stats
 
-__all__ = ["Chunk", "Completion", "Engine", "Generation", "MonokernelError", "SamplingParams"]
+__all__ = [
+    "Chunk",
+    "Completion",
+    "Engine",
+    "Generation",
+    "Logprobs",
+    "MonokernelError",
+    "PromptTooLongError",
+    "SamplingParams",
+    "Stats",
+]
 __version__ = "0.1.0"
 
 # Imported on first use, so that `monokernel --help` does not wait for NumPy.
@@ -20,7 +32,9 @@ _MODULES = {
     "Completion": "completion",
     "Engine": "engine",
     "Generation": "generation",
+    "Logprobs": "device",
     "SamplingParams": "params",
+    "Stats": "runner",
 }
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import reprlib
 from numbers import Integral, Real
+from typing import Any
 
 from monokernel.errors import MonokernelError
 
@@ -23,7 +24,13 @@ def number(name: str, value: object, low: float, high: float) -> float:
     raise MonokernelError(f"{name} must be a number from {low:,} to {high:,}, not {reprlib.repr(value)}.")
 
 
-def only(name: str, value: object, supported: object) -> None:
-    """Refuse every value but one of an option whose other values are not implemented."""
-    if value != supported:
-        raise MonokernelError(f"{name}={reprlib.repr(value)} is not supported yet. Use {supported!r}.")
+def choice(name: str, value: object, *allowed: str) -> str:
+    if isinstance(value, str) and value in allowed:
+        return value
+    raise MonokernelError(f"{name} must be {' or '.join(map(repr, allowed))}, not {reprlib.repr(value)}.")
+
+
+def token_ids(tokens: list[Any], vocab: int) -> list[int]:
+    if set(map(type, tokens)) == {int} and min(tokens) >= 0 and max(tokens) < vocab:
+        return tokens
+    return [integer(f"The token id at index {i}", t, 0, vocab - 1) for i, t in enumerate(tokens)]

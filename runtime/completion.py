@@ -2,21 +2,31 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from copy import deepcopy
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from monokernel.runtime.device import Logprobs
+
 FinishReason = Literal["eos", "stop", "max_tokens", "context_full", "cancelled"]
+#: {"id": str, "name": str, "arguments": dict}
+ToolCall = dict[str, Any]
 
 
 @dataclass(slots=True)
 class Chunk:
-    """A piece of a reply. The chunks' texts join to the completion's text, and their ids to its ids.
+    """A piece of a reply. Each field of the chunks joins to that field of the completion.
 
-    The text is empty while a character is incomplete or a stop string may be starting.
+    Text is held back while a character is incomplete, or a stop string, a tag or a call may be starting.
     """
 
     text: str
     token_ids: list[int]
+    reasoning: str = ""
+    #: Whole calls, each in the chunk that ends it.
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    #: One for each of `token_ids`, if they were asked for.
+    logprobs: list[Logprobs] | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,7 +40,7 @@ class Timings:
     #: From its first token until its end.
     decode_s: float
     total_s: float
-    #: `steps` over `decode_s`, or None if there was no step after the prompt.
+    #: The tokens after the first over `decode_s`, or None if there was none.
     decode_tokens_per_s: float | None
 
 
@@ -39,17 +49,32 @@ class Completion:
     """A finished reply."""
 
     text: str
-    #: Without the end token that finished the reply; with the tokens that spelled a stop string.
+    #: Without the end or stop token that finished the reply; with the tokens that spelled a stop string.
     token_ids: list[int]
-    #: `generate` does not parse its output, so these two are empty and `text` holds all of it.
+    #: A reply to messages is parsed. Any other has all of its text in `text`.
     reasoning: str
-    tool_calls: list[dict[str, Any]]
+    tool_calls: list[ToolCall]
+    #: One for each of `token_ids`, if they were asked for.
+    logprobs: list[Logprobs] | None
     finish_reason: FinishReason
     prompt_tokens: int
     #: Prompt tokens whose KV was reused.
     cached_tokens: int
     #: Forward passes after the prompt. The prompt's last pass gives the first token.
     steps: int
+    #: Tokens that speculation proposed, and those of them that proved right.
+    drafted: int
+    accepted: int
     model: str
     device: str
     timings: Timings
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The reply as the next message of a conversation."""
+        return assistant_message(self.text, self.reasoning, self.tool_calls)
+
+
+def assistant_message(text: str, reasoning: str, tool_calls: list[ToolCall]) -> dict[str, Any]:
+    extras = {"reasoning_content": reasoning, "tool_calls": deepcopy(tool_calls)}
+    return {"role": "assistant", "content": text} | {key: value for key, value in extras.items() if value}

@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 import reprlib
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,15 +24,14 @@ from monokernel.runtime.devices import check_device_name, open_device
 from monokernel.runtime.generation import Generation
 from monokernel.runtime.jobs import ScoreJob, TextJob
 from monokernel.runtime.pages import pages_for
-from monokernel.runtime.params import SamplingParams, resolve
-from monokernel.runtime.runner import Runner
+from monokernel.runtime.params import MAX_CONTEXT, SamplingParams, resolve
+from monokernel.runtime.prompts import Messages, Prompts, TokenIds, Tools, is_conversation
+from monokernel.runtime.pump import Pump
+from monokernel.runtime.replies import ReplyParser
+from monokernel.runtime.runner import Runner, Stats
 from monokernel.runtime.stops import StopFilter
 
 DEFAULT_CONTEXT = 8192
-MAX_CONTEXT = 1 << 20
-
-TokenIds = Sequence[int] | NDArray[np.integer]
-Messages = Sequence[Mapping[str, Any]]
 
 
 def context_size(asked: int | None, config: ModelConfig) -> int:
@@ -45,8 +45,9 @@ class Engine:
     """A model on a device, serving up to `max_batch` requests in each step. Safe to share between threads.
 
     `max_context` bounds a request's prompt plus reply; 0 means the model's trained length, and None
-    that length up to 8,192. `burst` bounds the steps in one kernel launch. `pre_tokenizer` and
-    `chat_template` override those in the model's file.
+    that length up to 8,192. `kv_type` is "f16" or "q8". `speculate="lookup"` drafts tokens from each
+    sequence's own past. `burst` bounds the steps in one kernel launch. `pre_tokenizer` and `chat_template`
+    override those in the model's file.
     """
 
     def __init__(
@@ -64,8 +65,8 @@ class Engine:
         _tuning: Tuning | None = None,
     ) -> None:
         check_device_name(device)
-        checks.only("kv_type", kv_type, "f16")
-        checks.only("speculate", speculate, "off")
+        self.kv_type = checks.choice("kv_type", kv_type, "f16", "q8")
+        self.speculate = checks.choice("speculate", speculate, "off", "lookup")
         slots = checks.integer("max_batch", max_batch, 1, MAX_ROWS)
         burst = MAX_BURST if burst is None else checks.integer("burst", burst, 1)
         if isinstance(model, str | os.PathLike):
@@ -76,6 +77,7 @@ class Engine:
             raise MonokernelError("Give pre_tokenizer and chat_template to load_model, not with its result.")
 
         self._model = model
+        self.model_name = model.name
         if model.synthetic:
             progress.notice(f"{model.name} is synthetic: its weights are random, so its text means nothing.")
         self._end_tokens = frozenset(model.end_tokens)
@@ -85,12 +87,14 @@ class Engine:
         if self.max_context > (trained := self.config.context_length):
             progress.notice(f"{model.name} was trained on {trained:,} positions; it may ramble past them.")
 
-        capacity = Capacity(slots, self.max_context, slots * pages_for(self.max_context))
+        capacity = Capacity(slots, self.max_context, slots * pages_for(self.max_context), kv_type)
         watched = tuple(model.end_tokens)[:MAX_END_TOKENS]
         self._device = open_device(device, model.weights, capacity, watched, _tuning)
         #: "cpu" or "cuda:N".
         self.device = self._device.name
         self._runner = Runner(self._device, min(burst, MAX_BURST))
+        self._pump = Pump(self._runner)
+        self._prompts = Prompts(model, self.max_context)
         self._close = weakref.finalize(self, self._runner.close)
 
     def generate(
@@ -98,34 +102,40 @@ class Engine:
         prompt: str | TokenIds | Messages,
         params: SamplingParams | None = None,
         *,
-        tools: Sequence[Mapping[str, Any]] | None = None,
+        tools: Tools | None = None,
         think: bool | None = None,
+        template_args: Mapping[str, Any] | None = None,
+        prediction: str | TokenIds | None = None,
     ) -> Generation:
         """Queue a reply to raw text, to token ids, or to chat messages.
 
-        Raw text gets a BOS if the model wants one, and never yields a control token. Messages go
-        through the chat template, as do `tools` and `think`. Work starts when a result is waited for.
+        Raw text gets a BOS if the model wants one, and never yields a control token. Messages go through the
+        chat template with `tools`, `think` and `template_args`, and their reply is parsed. `prediction` is
+        what the reply will probably resemble: it can save steps, and never changes the reply. Work starts
+        when a result is waited for.
         """
-        if params is None:
-            params = SamplingParams()
-        elif not isinstance(params, SamplingParams):
-            raise MonokernelError(f"params must be a SamplingParams, not {reprlib.repr(params)}.")
-        job = TextJob(
-            self._checked_ids(self._encode(prompt, tools, think)),
-            max_tokens=params.max_tokens,
-            max_context=self.max_context,
-            sampling=resolve(params, self._model.sampling_defaults, self.config.vocab),
-            end_tokens=self._end_tokens,
-            stream=self.tokenizer.stream(),
-            stops=StopFilter(params.stop) if params.stop else None,
-        )
-        if not job.done:
-            self._runner.submit(job)
-        return Generation(self, self._runner, job, self._model.name)
+        parser = None
+        if is_conversation(prompt):
+            messages = cast(Messages, prompt)
+            tokens = self._prompts.of_messages(messages, tools=tools, think=think, args=template_args)
+            parser = ReplyParser.after(tokens, self.tokenizer, tools)
+        elif tools or template_args or think is not None:
+            raise MonokernelError(
+                "tools, think and template_args act through the chat template, so they need messages."
+            )
+        else:
+            tokens = (
+                self._prompts.of_text(prompt) if isinstance(prompt, str) else self._prompts.of_ids(prompt)
+            )
+        return self._start(tokens, params, parser, prediction)
+
+    def stats(self) -> Stats:
+        """What the engine is doing, and its totals. It never waits."""
+        return self._runner.stats()
 
     def logits(self, ids: TokenIds) -> NDArray[np.float32]:
         """The device's logits after each token, as [len(ids), vocab]."""
-        tokens = self._checked_ids(ids)
+        tokens = self._prompts.of_ids(ids)
         result = np.empty((len(tokens), self.config.vocab), np.float32)
 
         def store(position: int, logits: NDArray[np.float32]) -> None:
@@ -136,7 +146,7 @@ class Engine:
 
     def log_probs(self, ids: TokenIds, start: int = 1) -> NDArray[np.float64]:
         """The log-probability of each of `ids[start:]` given the tokens before it."""
-        tokens = self._checked_ids(ids)
+        tokens = self._prompts.of_ids(ids)
         start = checks.integer("start", start, 1, len(tokens))
         result = np.empty(len(tokens))
 
@@ -163,50 +173,47 @@ class Engine:
     def _score(
         self, tokens: list[int], start: int, store: Callable[[int, NDArray[np.float32]], None]
     ) -> None:
+        self._check_open()
         job = ScoreJob(tokens, start, store)
         self._runner.submit(job)
         self._runner.wait(job)
         if job.error:
             raise job.error
 
-    def _encode(self, prompt: Any, tools: Sequence[Mapping[str, Any]] | None, think: bool | None) -> Any:
-        if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
-            # Only the last message is sure to reach the prompt: templates drop parts of earlier ones.
-            self._refuse_huge_text(prompt[-1].get("content") if isinstance(prompt[-1], Mapping) else None)
-            return self._model.template.encode(prompt, tools=tools, think=think)
-        if tools or think is not None:
-            raise MonokernelError("tools and think act through the chat template, so they need messages.")
-        self._refuse_huge_text(prompt)
-        return self.tokenizer.encode_prompt(prompt) if isinstance(prompt, str) else prompt
-
-    def _refuse_huge_text(self, text: object) -> None:
-        """Spare the caller the wait for megabytes to be tokenized when no tokenization of them could fit."""
-        if isinstance(text, str) and len(text) > 1 << 20:
-            fewest = len(text) // max(map(len, self.tokenizer.vocabulary.tokens))
-            if fewest > self.max_context:
-                raise self._too_long(f"{len(text):,} characters, and so at least {fewest:,} tokens")
-
-    def _too_long(self, size: str) -> MonokernelError:
-        return MonokernelError(
-            f"The prompt has {size}, but the context holds {self.max_context:,}. Shorten it, or raise "
-            "max_context (-c)."
+    def _start(
+        self, tokens: list[int], params: SamplingParams | None, parser: ReplyParser | None, prediction: object
+    ) -> Generation:
+        """Queue a reply to checked tokens. The job takes the list over."""
+        self._check_open()
+        if params is None:
+            params = SamplingParams()
+        elif not isinstance(params, SamplingParams):
+            raise MonokernelError(f"params must be a SamplingParams, not {reprlib.repr(params)}.")
+        predicted = self._prompts.prediction(prediction)
+        room = self.max_context if params.max_tokens is None else params.max_tokens
+        sampling = replace(
+            resolve(params, self._model.sampling_defaults, self.config.vocab),
+            reply_start=len(tokens),
+            lookup=self.speculate == "lookup",
+            predicted=bool(predicted),
+            max_length=min(len(tokens) + room, self.max_context),
         )
+        job = TextJob(
+            tokens,
+            max_tokens=params.max_tokens,
+            max_context=self.max_context,
+            sampling=sampling,
+            end_tokens=self._end_tokens,
+            stream=self.tokenizer.stream(),
+            stops=StopFilter(params.stop) if params.stop else None,
+            parser=parser,
+        )
+        job.prediction = predicted
+        generation = Generation(self, job)  # First, so that an interrupt leaves no job without a handle.
+        if not job.done:
+            self._runner.submit(job)
+        return generation
 
-    def _checked_ids(self, ids: object) -> list[int]:
+    def _check_open(self) -> None:
         if self._runner.closed:
             raise MonokernelError("This engine is closed. Open a new one.")
-        if isinstance(ids, np.ndarray):
-            ids = ids.tolist()
-        if not isinstance(ids, Iterable) or isinstance(ids, str | bytes | Mapping):
-            raise MonokernelError(
-                f"Expected a list of token ids, not {reprlib.repr(ids)}. `generate` also takes text or a "
-                "list of messages."
-            )
-        tokens, vocab = list(ids), self.config.vocab
-        if not tokens:
-            raise MonokernelError("The prompt is empty, and the model needs at least one token to go on.")
-        if len(tokens) > self.max_context:
-            raise self._too_long(f"{len(tokens):,} tokens")
-        if set(map(type, tokens)) == {int} and min(tokens) >= 0 and max(tokens) < vocab:
-            return tokens
-        return [checks.integer(f"The token id at index {i}", t, 0, vocab - 1) for i, t in enumerate(tokens)]

@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from monokernel.errors import MonokernelError
 from monokernel.runtime.completion import Chunk, FinishReason
-from monokernel.runtime.device import NON_FINITE, Sampling
+from monokernel.runtime.device import NON_FINITE, Logprobs, Sampling
+from monokernel.runtime.replies import ReplyParser
 from monokernel.runtime.scheduler import Request
 from monokernel.runtime.stops import StopFilter
 
@@ -34,7 +35,7 @@ class Job(Request):
         self.submitted_at = perf_counter()
         self.admitted_at: float | None = None
 
-    def take_token(self, token: int) -> None:
+    def take_token(self, token: int, logprobs: Logprobs | None = None) -> None:
         raise TypeError("this job does not sample")
 
     def take_logits(self, logits: NDArray[np.float32]) -> None:
@@ -61,6 +62,7 @@ class TextJob(Job):
         end_tokens: Collection[int],
         stream: TextStream,
         stops: StopFilter | None,
+        parser: ReplyParser | None = None,
     ) -> None:
         room = max_context - len(prompt)
         self._at_limit: FinishReason = "context_full"
@@ -75,26 +77,31 @@ class TextJob(Job):
         self.first_token_at = self.finished_at = 0.0
         self._end_tokens = end_tokens
         self._stops_at_end = sampling.stops_at_end
+        self._stop_tokens = frozenset(sampling.stop_tokens)
+        self._parser = parser
         self._stream = stream
         self._stops = stops
         if not room:
             self._finish(self._at_limit)
 
-    def take_token(self, token: int) -> None:
+    def take_token(self, token: int, logprobs: Logprobs | None = None) -> None:
         if token == NON_FINITE:
             return self.fail(non_finite_error(len(self.tokens) - 1))
         if not self.sampled:
             self.first_token_at = perf_counter()
         self.sampled += 1
-        if token not in self._end_tokens:
-            text = self._stream.push(token)
-        elif self._stops_at_end:
+        ends = token in self._end_tokens
+        if ends and self._stops_at_end:
             return self._finish("eos")
-        else:
-            text = ""
+        if token in self._stop_tokens:
+            return self._finish("stop")
+        text = "" if ends else self._stream.push(token)
         self.extend(token)
         stops = self._stops
-        self.chunks.append(Chunk(stops.push(text) if stops else text, [token]))
+        chunk = Chunk(stops.push(text) if stops else text, [token], "", [], [logprobs] if logprobs else None)
+        if self._parser:
+            self._parser.sort(chunk)
+        self.chunks.append(chunk)
         if stops and stops.stopped:
             self._finish("stop")
         elif len(self.tokens) == self.limit:
@@ -104,12 +111,15 @@ class TextJob(Job):
         self._finish("cancelled")
 
     def _finish(self, reason: FinishReason) -> None:
-        if reason != "stop":
-            rest = self._stream.flush()
-            if self._stops:
-                rest = self._stops.push(rest) + self._stops.flush()
-            if rest:
-                self.chunks.append(Chunk(rest, []))
+        rest, stops = Chunk("", []), self._stops
+        if not stops:
+            rest.text = self._stream.flush()
+        elif not stops.stopped:
+            rest.text = stops.push(self._stream.flush()) + stops.flush()
+        if self._parser:
+            self._parser.sort(rest, last=True)
+        if rest.text or rest.reasoning or rest.tool_calls:
+            self.chunks.append(rest)
         self.finish_reason = reason
         self.finished_at = perf_counter()
         self.done = True

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 from scipy.special import log_softmax
 
-from monokernel import Engine, MonokernelError, SamplingParams
+from monokernel import Engine, MonokernelError, PromptTooLongError, SamplingParams
 from monokernel.runtime import devices
 from monokernel.runtime.perplexity import measure, split_chunks
 from tests.models import tiny_gguf
-from tests.runtime.fakes import ChecksumDevice
+from tests.runtime.scripted import ScriptedEngine
 
 GREEDY = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True)
 END_OF_TEXT, IM_START, IM_END = 256, 257, 258
@@ -23,16 +23,9 @@ def engine(tiny_model):
 
 
 @pytest.fixture
-def speaking(tiny_model, monkeypatch):
+def speaking(tiny_model):
     """Makes an engine whose model answers any prompt with the given tokens."""
-
-    def make(*script):
-        device, tokens = ChecksumDevice(), iter(script)
-        device.pick = lambda _: next(tokens)
-        monkeypatch.setattr("monokernel.runtime.engine.open_device", lambda *_: device)
-        return Engine(tiny_model, max_context=128)
-
-    return make
+    return lambda *script: ScriptedEngine(tiny_model, max_context=128).say(*script)
 
 
 def test_greedy_tokens_are_the_argmax_of_the_logits(engine):
@@ -88,6 +81,12 @@ def test_a_stop_string_is_never_streamed(speaking):
 
 def test_text_held_for_a_stop_string_is_released_at_the_end(speaking):
     assert speaking(*b"THE EN", IM_END).generate([1], SamplingParams(stop="END")).result().text == "THE EN"
+
+
+def test_a_stop_token_ends_the_reply_and_releases_what_was_held(speaking):
+    params = SamplingParams(stop="END", stop_tokens=[ord("!")], ignore_eos=True)
+    result = speaking(*b"an E!xx").generate([1], params).result()
+    assert (result.text, result.token_ids, result.finish_reason) == ("an E", [*b"an E"], "stop")
 
 
 @pytest.mark.parametrize("end", [END_OF_TEXT, IM_END])
@@ -170,7 +169,7 @@ def test_a_bad_prompt_is_refused_and_the_engine_goes_on(engine, prompt, message)
 def test_a_huge_text_is_refused_without_being_tokenized(engine, monkeypatch):
     monkeypatch.setattr(engine.tokenizer, "encode_parts", None)
     for prompt in ("x" * 20_000_000, [{"role": "user", "content": "x" * 20_000_000}]):
-        with pytest.raises(MonokernelError, match=r"20,000,000 characters.*holds 96"):
+        with pytest.raises(PromptTooLongError, match=r"20,000,000 characters.*holds 96"):
             engine.generate(prompt)
 
 
@@ -187,8 +186,8 @@ def test_tools_are_never_dropped_silently(engine):
         ("max_batch", 17),
         ("max_context", -1),
         ("max_context", 2**40),
-        ("kv_type", "q8"),
-        ("speculate", "lookup"),
+        ("kv_type", "q4"),
+        ("speculate", True),
         ("burst", 0),
     ],
 )

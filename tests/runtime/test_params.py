@@ -24,9 +24,20 @@ from monokernel.runtime.params import resolve
         ("stop", [3]),
         ("stop", 3),
         ("ignore_eos", "no"),
-        ("repeat_penalty", 1.1),
-        ("presence_penalty", 0.5),
-        ("frequency_penalty", 0.5),
+        ("stop", ["x"] * 1025),
+        ("stop", "x" * 4097),
+        ("stop_tokens", 5),
+        ("stop_tokens", ["</s>"]),
+        ("repeat_penalty", 0),
+        ("repeat_window", -2),
+        ("presence_penalty", float("nan")),
+        ("frequency_penalty", "high"),
+        ("logit_bias", [(1, 2.0)]),
+        ("logit_bias", {"the": 1}),
+        ("logit_bias", {1: float("inf")}),
+        ("logit_bias", dict.fromkeys(range(1025), 1)),
+        ("logprobs", 21),
+        ("logprobs", True),
     ],
 )
 def test_a_bad_value_is_refused_by_name(name, value):
@@ -47,6 +58,23 @@ def test_the_caller_outranks_the_file_and_the_file_outranks_the_defaults():
 def test_extreme_values_reach_the_device_in_its_range():
     found = resolve(SamplingParams(temperature=1e-300, top_k=10**30), {}, vocab=100)
     assert (found.temperature, found.top_k) == (0, 0)
+
+
+@pytest.mark.parametrize("given", [{"stop_tokens": [100]}, {"logit_bias": {100: 1}}])
+def test_a_token_past_the_vocabulary_is_refused(given):
+    with pytest.raises(MonokernelError, match="0 to 99, not 100"):
+        resolve(SamplingParams(**given), {}, vocab=100)
+
+
+def test_a_ban_reaches_the_device_as_a_finite_bias():
+    found = resolve(SamplingParams(logit_bias={7: -np.inf, np.int32(2): 1}), {}, vocab=100)
+    assert found.logit_bias == ((2, 1.0), (7, -1e9))
+
+
+@pytest.mark.parametrize(("window", "expected"), [(None, (1.1, 9)), (0, (1.0, 0)), (-1, (1.1, 2**20))])
+def test_the_repeat_window_is_the_files_or_off_or_the_whole_context(window, expected):
+    found = resolve(SamplingParams(repeat_window=window), {"repeat_penalty": 1.1, "repeat_window": 9}, 100)
+    assert (found.repeat_penalty, found.repeat_window) == expected
 
 
 def test_each_unseeded_request_gets_its_own_seed():

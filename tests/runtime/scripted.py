@@ -1,0 +1,54 @@
+"""An engine whose model says what a test tells it to, and the real chat templates."""
+
+from unittest.mock import patch
+
+from monokernel import Engine
+from tests.loader.oracles import shared
+from tests.runtime.fakes import ChecksumDevice
+
+QWEN2, QWEN3, LLAMA3 = "Qwen-Qwen2.5-7B-Instruct", "Qwen-Qwen3-0.6B", "meta-llama-Llama-3.2-3B-Instruct"
+TOOLS = [
+    {"type": "function", "function": {"name": "now", "description": "Tells the time.", "parameters": {}}}
+]
+
+
+def real_template(name):
+    return shared(f"templates/{name}.jinja").read_text()
+
+
+class ScriptedDevice(ChecksumDevice):
+    """Answers every prompt with `script`. `seen` is the last prompt, as read back from KV."""
+
+    def __init__(self, max_context):
+        super().__init__(max_context=max_context)
+        self.script, self.seen = [], None
+        self.pick = self._next_of_script
+        self._reply_start = 0
+
+    def launch(self, rows, steps=1):
+        starts = [row.sampling.reply_start for row in rows if row.sampling]
+        self._reply_start = starts[0] if starts else self.capacity.max_context + 1
+        return super().launch(rows, steps)
+
+    def _next_of_script(self, context):
+        index = len(context) - self._reply_start
+        if index == 0:
+            self.seen = context
+        return self.script[index] if 0 <= index < len(self.script) else 0
+
+
+class ScriptedEngine(Engine):
+    def __init__(self, model, max_context=1024, **options):
+        self.fake = ScriptedDevice(max_context)
+        with patch("monokernel.runtime.engine.open_device", lambda *_: self.fake):
+            super().__init__(model, max_context=max_context, **options)
+
+    def say(self, *script):
+        """Set the reply: these ids, or this text and then the end token."""
+        if isinstance(script[0], str):
+            script = (*self.tokenizer.encode(script[0], special=True), self.tokenizer.eos)
+        self.fake.script = script
+        return self
+
+    def spell(self, ids):
+        return self.tokenizer.decode(ids, special=True)
