@@ -10,9 +10,10 @@ from dataclasses import dataclass
 from time import perf_counter
 
 from monokernel.errors import MonokernelError
-from monokernel.runtime.device import Burst, Device
+from monokernel.runtime.device import NON_FINITE, Burst, Detail, Device
 from monokernel.runtime.jobs import Job
-from monokernel.runtime.scheduler import Launch, Scheduler
+from monokernel.runtime.request import Launch
+from monokernel.runtime.scheduler import Scheduler
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,7 +58,9 @@ class Runner:
         self._burst: Burst | None = None
         self._launch: Launch[Job] = Launch()
         self._steps_read = 0
-        self._prompt_tokens = self._generated_tokens = 0
+        #: Whether the turn's holder is waiting for the device, with no update half made.
+        self._reading = False
+        self._prompt_tokens = self._cached_tokens = self._generated_tokens = 0
         self._fault: str | None = None
         self._turn_lock = threading.RLock()
         self._turn_ended = threading.Condition(self._turn_lock)
@@ -98,15 +101,15 @@ class Runner:
 
     def stats(self) -> Stats:
         """Any thread may call this. It does not wait for the step in progress."""
-        scheduler = self._scheduler
+        scheduler, cache = self._scheduler, self._scheduler.cache
         return Stats(
             waiting=len(scheduler.waiting) + sum(not job.cancelled for job in self._inbox.copy()),
             running=len(scheduler.running),
-            pages=scheduler.pool.size,
-            pages_used=scheduler.pool.size - scheduler.pool.available,
-            pages_cached=0,
+            pages=cache.pool.size,
+            pages_used=cache.pool.size - cache.available,
+            pages_cached=cache.idle,
             prompt_tokens=self._prompt_tokens,
-            cached_tokens=0,
+            cached_tokens=self._cached_tokens,
             generated_tokens=self._generated_tokens,
             fault=self._fault,
         )
@@ -135,7 +138,8 @@ class Runner:
                     job.fail(error)
             self._recover()
         except BaseException:
-            self._recover()
+            # Ctrl-C nearly always lands in a read, and then need not cost a conversation its KV.
+            self._recover(keep_kv=self._reading)
             raise
 
     def _end_turn(self, thread: int) -> None:
@@ -154,19 +158,19 @@ class Runner:
             elif job not in self._jobs:
                 self._jobs[job] = None
                 self._scheduler.add(job)
-                self._prompt_tokens += len(job.tokens)
             self._inbox.popleft()
 
     def _start_launch(self) -> None:
-        while job := self._scheduler.admit():
-            job.admitted_at = job.admitted_at or perf_counter()
-            self._device.map_pages(job.slot, 0, job.pages)
         launch = self._scheduler.plan()
         if launch is None:
             return
+        self._set_up(launch)
         if job := launch.scoring:
             job.take_logits(self._device.logits(launch.rows))
-            if job.done:
+            self._fault = None
+            if job.error:
+                self._recover()  # As for NON_FINITE.
+            elif job.done:
                 self._retire(job)
             return
         self._burst = self._device.launch(launch.rows, launch.steps)
@@ -175,30 +179,62 @@ class Runner:
             self._stop_burst()
         launch.prepare_next()
 
+    def _set_up(self, launch: Launch[Job]) -> None:
+        for slot, first, pages in launch.mappings:
+            self._device.map_pages(slot, first, pages)
+        for source, target in launch.copies:
+            self._device.copy_page(source, target)
+        for job in launch.joining:
+            if job.sampling and job.sampling.reads_history:
+                self._device.set_tokens(job.slot, job.tokens, job.prediction)
+            if not job.started:
+                job.started, job.admitted_at = True, perf_counter()
+                self._prompt_tokens += len(job.tokens)
+                self._cached_tokens += job.cached_tokens
+
     def _read_step(self, burst: Burst) -> bool:
         """Deliver one step's tokens, and say whether the device is free for the next launch."""
         launch = self._launch
+        self._reading = True
         tokens = burst.read()
+        self._reading = False
         if tokens is not None:
             if not self._steps_read:
                 launch.commit_prefill()
                 self._fault = None
             self._steps_read += 1
-            for job, token in zip(launch.sampling, tokens, strict=True):
+            details = burst.details() or [None] * len(tokens)
+            for job, token, detail in zip(launch.sampling, tokens, details, strict=True):
                 if not job.done:  # The device may have run past its end.
-                    self._receiver = job
-                    job.steps += job.replying
-                    job.replying = True
-                    self._generated_tokens += 1
-                    job.take_token(token)
-                    self._receiver = None
-                    if job.done:
-                        self._retire(job)
+                    self._deliver(job, token, detail)
+            if NON_FINITE in tokens:
+                # A NaN spreads to the earlier positions of its step, whose KV others would reuse.
+                self._recover()
             # After the last step, launch again before the caller gets to look at its token.
-            if self._steps_read < launch.steps:
+            elif self._steps_read < launch.steps:
                 return False
         self._close_burst()
         return not self._inbox
+
+    def _deliver(self, job: Job, first: int, detail: Detail | None) -> None:
+        self._receiver = job
+        job.steps += job.replying
+        job.replying = True
+        if detail:
+            job.drafted += detail.drafted
+        for index, token in enumerate(detail.tokens if detail else (first,)):
+            # Each token came from evaluating the one before, even if the job ends here and does not keep it.
+            job.evaluated = len(job.tokens)
+            job.accepted += index > 0
+            self._generated_tokens += 1
+            if detail and detail.logprobs:
+                job.take_token(token, detail.logprobs[index])
+            else:
+                job.take_token(token)
+            if job.done:
+                self._retire(job)
+                break
+        self._receiver = None
 
     def _retire(self, job: Job) -> None:
         self._stop_burst()
@@ -214,16 +250,20 @@ class Runner:
             self._burst.close()
             self._burst = None
 
-    def _recover(self) -> None:
+    def _recover(self, keep_kv: bool = False) -> None:
         """Start afresh from the jobs' tokens, since an exception can leave any update half made."""
+        self._reading = False
         if self._receiver is not None:
             self.cancel(self._receiver)
             self._receiver = None
-        self._jobs = {job: None for job in self._jobs if not job.done}
-        self._scheduler = Scheduler(self._device.capacity, self._max_burst)
-        for job in self._jobs:
-            job.evaluated, job.pages, job.prepared = 0, [], []
-            self._scheduler.add(job)
+        if keep_kv:
+            self._scheduler.requeue()
+        else:
+            self._jobs = {job: None for job in self._jobs if not job.done}
+            self._scheduler = Scheduler(self._device.capacity, self._max_burst)
+            for job in self._jobs:
+                job.vacate()
+                self._scheduler.add(job)
         burst, self._burst = self._burst, None
         if burst is not None:
             with suppress(MonokernelError):  # A device that has faulted says so again at its next launch.

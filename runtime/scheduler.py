@@ -3,161 +3,196 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Generic, TypeVar
+from dataclasses import replace
+from typing import Generic
 
-from monokernel.limits import MAX_BURST, MAX_ROWS
-from monokernel.runtime.device import Capacity, Row, Sampling
-from monokernel.runtime.pages import PagePool, pages_for
+from monokernel.limits import MAX_BURST, MAX_DRAFT, MAX_ROWS, PAGE_SIZE
+from monokernel.runtime.device import Capacity
+from monokernel.runtime.pages import pages_for
+from monokernel.runtime.prefixes import PrefixCache, common_length
+from monokernel.runtime.request import Launch, R, Request
 
+__all__ = ["Request", "Scheduler"]
 
-@dataclass(eq=False, slots=True)
-class Request:
-    """A sequence to extend or to score. `tokens` is the truth, and KV holds its first `evaluated`.
-
-    Evaluating a position again is harmless, so a step whose result is lost is simply run again.
-    """
-
-    tokens: list[int]
-    #: The length to which `tokens` may grow.
-    limit: int
-    #: None for a request that wants logits instead of new tokens.
-    sampling: Sampling | None
-    #: For such a request, the first position whose logits it wants.
-    score_from: int = 0
-    #: What the reply will probably resemble, for `sampling.predicted`.
-    prediction: Sequence[int] = ()
-    #: Prompt tokens whose KV was reused.
-    cached_tokens: int = 0
-    #: Forward passes after the one that gave the first token.
-    steps: int = 0
-    #: Tokens that the device drafted, and those of them that were right.
-    drafted: int = 0
-    accepted: int = 0
-    #: Whether a token has been sampled.
-    replying: bool = False
-    evaluated: int = 0
-    slot: int = -1
-    pages: list[int] = field(default_factory=list)
-    #: Rows that were built ahead of their step.
-    prepared: list[Row] = field(default_factory=list)
-
-    def rows(self, start: int, count: int) -> list[Row]:
-        if self.prepared and self.prepared[0].position == start:
-            return self.prepared[:count]
-        last = len(self.tokens) - 1
-        return [
-            Row(self.slot, position, token, self.sampling if position == last else None)
-            for position, token in enumerate(self.tokens[start : start + count], start)
-        ]
-
-    def extend(self, token: int) -> None:
-        """Record a sampled token. It stays unevaluated until it is fed back."""
-        self.tokens.append(token)
-        self.evaluated = len(self.tokens) - 1
-
-
-R = TypeVar("R", bound=Request)
-
-
-@dataclass(slots=True)
-class Launch(Generic[R]):
-    """The rows of a first step, and how many steps to run from them."""
-
-    rows: list[Row] = field(default_factory=list)
-    steps: int = 1
-    #: The requests that get a token from each step, in row order.
-    sampling: list[R] = field(default_factory=list)
-    #: The other requests, each with the number of tokens evaluated once the step has run.
-    prefilling: list[tuple[R, int]] = field(default_factory=list)
-    #: Set if the rows are this request's alone, and are run for their logits.
-    scoring: R | None = None
-
-    def add(self, request: R, count: int) -> None:
-        rows = request.rows(request.evaluated, count)
-        self.rows += rows
-        if rows[-1].sampling:
-            self.sampling.append(request)
-        else:
-            self.prefilling.append((request, request.evaluated + len(rows)))
-
-    def prepare_next(self) -> None:
-        """Build the next prefill rows while the device is busy with these."""
-        if self.prefilling:
-            request, evaluated = self.prefilling[-1]
-            request.prepared = request.rows(evaluated, MAX_ROWS)
-
-    def commit_prefill(self) -> None:
-        """Record that the first step has run."""
-        for request, evaluated in self.prefilling:
-            request.evaluated = evaluated
+#: Positions mapped beyond the next burst's while there is room, since mapping synchronises the device.
+LOOKAHEAD = 256
 
 
 class Scheduler(Generic[R]):
-    """Admits requests in order of arrival, and packs their rows into launches.
+    """Gives requests slots and pages in order of arrival, and packs their rows into launches.
 
-    A request is admitted with every page that it could need, so one that runs can always finish,
-    and one that waits is only waiting for others to finish. That rules out deadlock.
+    `running` followed by `waiting` is always that order. A request that lacks a page takes it from idle KV,
+    and then from the youngest running request, which goes back to wait. The pool holds a full context, so
+    the oldest request always advances, and each becomes the oldest in time: no deadlock, no starvation.
     """
 
     def __init__(self, capacity: Capacity, max_burst: int = MAX_BURST) -> None:
         if capacity.slots > MAX_ROWS or capacity.pages < pages_for(capacity.max_context):
             raise ValueError(f"{capacity} must hold one full context, in at most {MAX_ROWS} slots")
-        self.pool = PagePool(capacity.pages)
+        self.cache = PrefixCache(capacity.pages)
         self.waiting: deque[R] = deque()
         self.running: list[R] = []
         self._capacity = capacity
         self._max_burst = max_burst
+        #: Pages ran out, so nobody is admitted until somebody leaves.
+        self._full = False
+        self._scored_last = False
 
     def add(self, request: R) -> None:
         if request.limit > self._capacity.max_context:
             raise ValueError(f"{request.limit} tokens exceed {self._capacity}")
+        if request.sampling and request.sampling.drafts:
+            request.sampling = replace(request.sampling, max_length=request.limit)
         self.waiting.append(request)
 
-    def admit(self) -> R | None:
-        """Give the longest-waiting request a slot and pages, if there are enough, and return it.
-
-        No launch may be in flight: it could still be writing to the pages of a removed request.
-        """
-        if not self.waiting or len(self.running) == self._capacity.slots:
-            return None
-        request = self.waiting[0]
-        if pages_for(request.limit) > self.pool.available:
-            return None
-        request.slot = min(set(range(self._capacity.slots)) - {other.slot for other in self.running})
-        request.pages = self.pool.allocate(pages_for(request.limit))
-        self.running.append(self.waiting.popleft())
-        return request
-
     def remove(self, request: R) -> None:
-        """Forget a request, whether it runs, waits or is already gone."""
+        """Forget a request, whether it runs, waits or is already gone. What it evaluated stays cached.
+
+        A launch in flight may go on writing to its pages. That is harmless: it writes only past the
+        evaluated positions, and no page is given out again before the next `plan`.
+        """
         if request in self.running:
-            self.running.remove(request)
+            self._vacate(request)
         elif request in self.waiting:
             self.waiting.remove(request)
-        pages, request.pages = request.pages, []
-        self.pool.release(pages)
+        self._full = False
+
+    def requeue(self) -> None:
+        """Put every running request back to wait, so that it joins the device anew from its cached KV."""
+        while self.running:
+            self._preempt()
+        self._full = False
 
     def plan(self) -> Launch[R] | None:
-        """The next launch: a row for each decoding request, then prefill in the rows left over."""
-        launch: Launch[R] = Launch()
-        prompts: list[tuple[R, int]] = []
-        for request in self.running:
-            pending = (len(request.tokens) if request.sampling else request.score_from) - request.evaluated
-            if pending <= 0:
-                launch = Launch(scoring=request)
-                launch.add(request, MAX_ROWS)
-                return launch
-            if pending == 1 and request.sampling:
-                launch.add(request, 1)
-            else:
-                prompts.append((request, pending))
-        for request, pending in prompts:
-            if free := MAX_ROWS - len(launch.rows):
-                launch.add(request, min(pending, free))
-        if not launch.rows:
+        """The next launch, or None if there is no request. No launch may be in flight."""
+        while self.waiting and len(self.running) < self._capacity.slots and not self._full:
+            taken = {other.slot for other in self.running}
+            self.waiting[0].slot = min(set(range(self._capacity.slots)) - taken)
+            self.running.append(self.waiting.popleft())
+        if not self.running:
             return None
-        if len(launch.sampling) == len(launch.rows):
-            launch.steps = min(self._max_burst, *(r.limit - len(r.tokens) for r in launch.sampling))
+
+        launch: Launch[R] = Launch()
+        for request in self.running:  # Preemption shortens the list from its end, which iteration allows.
+            if request.evaluated // PAGE_SIZE > request.recorded // PAGE_SIZE:
+                self._record(request)
+            if request.pages:
+                self._grow(request)
+            elif not self._follows(request):
+                self._join(request, launch)
+        for request in self.running:
+            if request.mapped < len(request.pages):
+                launch.mappings.append((request.slot, request.mapped, request.pages[request.mapped :]))
+                request.mapped = len(request.pages)
+        self._fill(launch)
         return launch
+
+    def _follows(self, request: R) -> bool:
+        """Whether to hold a newcomer back, because an older request is about to evaluate its prefix."""
+        if request.leader not in self.running:
+            request.leader, request.shared = None, 0
+            for other in self.running[: self.running.index(request)]:
+                # Most pairs differ at the first position that the other has yet to evaluate.
+                at = max(other.evaluated, request.shared)
+                if at < min(request.reusable, len(other.tokens)) and other.tokens[at] == request.tokens[at]:
+                    shared = min(common_length(other.tokens, request.tokens), request.reusable)
+                    if shared > at:
+                        request.leader, request.shared = other, shared
+        return request.leader is not None and request.leader.evaluated < request.shared
+
+    def _join(self, request: R, launch: Launch[R]) -> None:
+        """Give a newcomer its longest cached prefix, and pages for the rest of its tokens."""
+        for other in self.running:
+            self._record(other)
+        length, request.pages, rest = self.cache.match(request.tokens[: request.reusable])
+        # Without a page to spare for each elder, the newcomer would soon be put back.
+        elders = self.running[: self.running.index(request)]
+        spare = sum(len(other.pages) < pages_for(other.limit) for other in elders)
+        if not self._make_room(request, spare):
+            return
+        if rest:
+            self.cache.borrow(rest, length % PAGE_SIZE)
+        self._grow(request)
+        # The source may have been evicted just now, but its KV lasts until the launch.
+        if rest and rest.page != (target := request.pages[length // PAGE_SIZE]):
+            launch.copies.append((rest.page, target))
+        request.evaluated, request.recorded, request.leader = length, length - length % PAGE_SIZE, None
+        if not request.started:
+            request.cached_tokens = length
+        launch.joining.append(request)
+
+    def _grow(self, request: R) -> None:
+        """Get the pages that the request's tokens need, and its share of those that a burst could use."""
+        stride = 1 + MAX_DRAFT if request.sampling and request.sampling.drafts else 1
+        reach, held = len(request.tokens) + self._max_burst * stride, len(request.pages)
+        if held * PAGE_SIZE < min(reach, request.limit) and self._make_room(request):
+            wanted = pages_for(min(reach + LOOKAHEAD, request.limit)) - held
+            share = self.cache.available // len(self.running)
+            request.pages += self.cache.allocate(max(self._lacks(request), min(wanted, share)))
+
+    def _lacks(self, request: R) -> int:
+        return pages_for(len(request.tokens)) - len(request.pages)
+
+    def _make_room(self, request: R, spare: int = 0) -> bool:
+        """Put the youngest back to wait until the request's tokens fit. False if that came to itself."""
+        while self.cache.available < self._lacks(request) + spare:
+            if self._preempt() is request:
+                return False
+        return True
+
+    def _preempt(self) -> R:
+        youngest = self.running[-1]
+        self._vacate(youngest)
+        self.waiting.appendleft(youngest)
+        self._full = True
+        return youngest
+
+    def _vacate(self, request: R) -> None:
+        self._record(request)
+        self.cache.release(request.pages)
+        self.running.remove(request)
+        request.vacate()
+
+    def _record(self, request: R) -> None:
+        if request.recorded < request.evaluated:
+            unchanged = self.cache.record(request.pages, request.tokens, request.recorded, request.evaluated)
+            request.recorded, request.mapped = request.evaluated, min(request.mapped, unchanged)
+
+    def _fill(self, launch: Launch[R]) -> None:
+        """A row for each decoding request, then prefill in the rows left over."""
+        pending = {
+            request: (len(request.tokens) if request.sampling else request.score_from) - request.evaluated
+            for request in self.running
+            if request.pages
+        }
+        # Logits take a launch of their own, so they take turns with everything else.
+        scoring = [request for request, count in pending.items() if count <= 0]
+        self._scored_last = bool(scoring) and (not self._scored_last or len(scoring) == len(pending))
+        if self._scored_last:
+            launch.scoring = scoring[0]
+            return launch.add(scoring[0], MAX_ROWS)
+
+        prompts: dict[R, int] = {}
+        for request, count in pending.items():
+            if count == 1 and request.sampling:
+                launch.add(request, 1)
+            elif count > 0:
+                prompts[request] = count
+        if prompts:
+            for request, count in _share_rows(prompts, MAX_ROWS - len(launch.rows)).items():
+                launch.add(request, count)
+        elif len(launch.rows) == len(self.running):
+            room = (min(r.limit - 1, len(r.pages) * PAGE_SIZE) - r.evaluated for r in launch.sampling)
+            launch.steps = min(self._max_burst, *room)
+
+
+def _share_rows(prompts: dict[R, int], free: int) -> dict[R, int]:
+    """The oldest prompt is sure of half the rows. The shortest get the rest, so a turn passes a document."""
+    oldest = next(iter(prompts))
+    shares = {oldest: min(prompts[oldest], (free + 1) // 2)}
+    free -= shares[oldest]
+    for request in sorted(prompts, key=prompts.__getitem__):
+        has = shares.get(request, 0)
+        if more := min(prompts[request] - has, free):
+            shares[request], free = has + more, free - more
+    return shares

@@ -4,8 +4,8 @@ import threading
 
 import numpy as np
 
-from monokernel.limits import MAX_BURST, MAX_ROWS, PAGE_SIZE
-from monokernel.runtime.device import NON_FINITE, Capacity, Row, Sampling
+from monokernel.limits import MAX_BURST, MAX_DRAFT, MAX_ROWS, PAGE_SIZE
+from monokernel.runtime.device import NON_FINITE, Capacity, Detail, Logprobs, Row, Sampling
 from monokernel.runtime.jobs import TextJob
 from monokernel.runtime.pages import pages_for
 
@@ -26,7 +26,8 @@ def continuation(prompt, count):
 class ChecksumDevice:
     """Stores tokens as its KV, and asserts every rule of the Device interface.
 
-    With `runs_ahead` a whole burst is computed at launch, as by a GPU that outruns its reader.
+    With `runs_ahead` a whole burst is computed at launch, as by a GPU that outruns its reader. A row that
+    drafts guesses from its prediction, and leaves its wrong guesses in the KV.
     """
 
     name = "cpu"
@@ -34,7 +35,8 @@ class ChecksumDevice:
     def __init__(self, slots=4, max_context=128, pages=None, end_tokens=(), runs_ahead=False):
         self.capacity = Capacity(slots, max_context, pages or slots * pages_for(max_context))
         self.launches = []
-        self.steps_run = 0
+        self.steps_run = self.rows_run = self.mappings = self.copies = 0
+        self.before_write = lambda page, offset: None
         self.before_step = lambda: None
         self.pick = next_token
         self.closed = False
@@ -42,12 +44,26 @@ class ChecksumDevice:
         self._end_tokens = end_tokens
         self._runs_ahead = runs_ahead
         self._tables = [[] for _ in range(slots)]
+        #: For each (page, offset), its token and a hash of the whole sequence up to it.
         self._kv = {}
+        self._histories = {}
 
     def map_pages(self, slot, first, pages):
         self._check_idle()
         assert all(0 <= page < self.capacity.pages for page in pages)
+        assert first <= len(self._tables[slot])
+        self.mappings += 1
         self._tables[slot][first:] = pages
+
+    def copy_page(self, source, target):
+        self._check_idle()
+        self.copies += 1
+        for offset in range(PAGE_SIZE):
+            self._kv[target, offset] = self._kv.get((source, offset))
+
+    def set_tokens(self, slot, tokens, prediction=()):
+        self._check_idle()
+        self._histories[slot] = list(tokens), prediction
 
     def launch(self, rows, steps=1):
         self._check_idle()
@@ -73,23 +89,65 @@ class ChecksumDevice:
         assert position < self.capacity.max_context
         return self._tables[slot][position // PAGE_SIZE], position % PAGE_SIZE
 
-    def _step(self, rows):
+    def _sequence(self, slot, length):
+        """The slot's first tokens, each of which must have been evaluated after just those before it."""
+        tokens, link = [], 0
+        for position in range(length):
+            token, stored = self._kv[self._cell(slot, position)]
+            link = hash((link, token))
+            assert stored == link, "this KV belongs to another sequence"
+            tokens.append(token)
+        return tokens
+
+    def _evaluate(self, slot, position, token):
+        self.rows_run += 1
+        self.before_write(*self._cell(slot, position))
+        link = self._kv[self._cell(slot, position - 1)][1] if position else 0
+        self._kv[self._cell(slot, position)] = token, hash((link, token))
+
+    def _step(self, rows, wanted=lambda row: True):
         self.before_step()
         self.steps_run += 1
         assert 1 <= len(rows) <= MAX_ROWS
         for index, row in enumerate(rows):
             if any(earlier.slot == row.slot for earlier in rows[:index]):
                 assert rows[index - 1] == Row(row.slot, row.position - 1, rows[index - 1].token)
-            self._kv[self._cell(row.slot, row.position)] = row.token
-        return [self.pick([self._kv[self._cell(r.slot, p)] for p in range(r.position + 1)]) for r in rows]
+            self._evaluate(row.slot, row.position, row.token)
+        return [self.pick(self._sequence(row.slot, row.position + 1)) for row in rows if wanted(row)]
+
+    def _room(self, row):
+        """How many positions after the row's own it may evaluate."""
+        end = min(len(self._tables[row.slot]) * PAGE_SIZE, row.sampling.max_length - 1)
+        return end - row.position - 1
+
+    def _detail(self, row, token):
+        how, tokens, draft = row.sampling, [token], []
+        if how.reads_history:
+            history, prediction = self._histories[row.slot]
+            assert history == self._sequence(row.slot, row.position + 1), "set_tokens was not called"
+            if how.drafts:
+                draft = prediction[len(history) - how.reply_start :][: min(MAX_DRAFT, self._room(row))]
+            for position, guess in enumerate(draft, row.position + 1):
+                self._evaluate(row.slot, position, guess)
+                if tokens == draft[: position - row.position]:
+                    tokens.append(self.pick(history + tokens))
+            history += tokens
+        logprobs = None if how.logprobs is None else [Logprobs(token, -token / 8, ()) for token in tokens]
+        return Detail(tokens, len(draft), logprobs)
 
     def _run(self, rows, steps):
         for _ in range(steps):
-            picks = zip(rows, self._step(rows), strict=True)
-            rows = [Row(r.slot, r.position + 1, token, r.sampling) for r, token in picks if r.sampling]
-            yield [row.token for row in rows]
-            ends = (r.token == NON_FINITE or r.token in self._end_tokens for r in rows)
-            if not rows or any(ends):
+            picks = self._step(rows, lambda row: row.sampling)
+            rows = [row for row in rows if row.sampling]
+            made = [self._detail(row, token) for row, token in zip(rows, picks, strict=True)]
+            detailed = any(row.sampling.drafts or row.sampling.logprobs is not None for row in rows)
+            yield picks, made if detailed else None
+            rows = [
+                Row(row.slot, row.position + len(detail.tokens), detail.tokens[-1], row.sampling)
+                for row, detail in zip(rows, made, strict=True)
+            ]
+            ends = any(token in (NON_FINITE, *self._end_tokens) for detail in made for token in detail.tokens)
+            if not rows or ends or any(row.sampling.drafts and self._room(row) < 0 for row in rows):
                 return
 
 
@@ -104,11 +162,15 @@ class Burst:
     def read(self):
         assert self._reading.acquire(blocking=False), "two threads are using the device"
         try:
-            tokens = None if self.ended or (self.stopped and self._stoppable) else next(self._steps, None)
+            step = None if self.ended or (self.stopped and self._stoppable) else next(self._steps, None)
         finally:
             self._reading.release()
-        self.ended = tokens is None
+        self.ended = step is None
+        tokens, self._details = step or (None, None)
         return tokens
+
+    def details(self):
+        return self._details
 
     def stop(self):
         self.stopped = True
@@ -125,16 +187,20 @@ class NumberStream:
         return ""
 
 
-def text_job(prompt, max_tokens, *, max_context=128, end_tokens=(), stops=None, stream=None):
-    return TextJob(
+def text_job(
+    prompt, max_tokens, *, max_context=128, end_tokens=(), stops=None, stream=None, prediction=(), **how
+):
+    job = TextJob(
         list(prompt),
         max_tokens=max_tokens,
         max_context=max_context,
-        sampling=Sampling(),
+        sampling=Sampling(reply_start=len(prompt), predicted=bool(prediction), **how),
         end_tokens=end_tokens,
         stream=stream or NumberStream(),
         stops=stops,
     )
+    job.prediction = prediction
+    return job
 
 
 def reply(job):

@@ -9,7 +9,7 @@ from monokernel import MonokernelError
 from monokernel.limits import MAX_BURST
 from monokernel.runtime.device import NON_FINITE
 from monokernel.runtime.jobs import ScoreJob
-from monokernel.runtime.runner import Runner
+from monokernel.runtime.runner import Runner, Stats
 from monokernel.runtime.stops import StopFilter
 from tests.runtime.fakes import ChecksumDevice, continuation, next_token, reply, text_job
 
@@ -161,7 +161,7 @@ def test_ctrl_c_at_any_line_cancels_cleanly_and_never_corrupts_a_bystander():
             sys.settrace(previous)
         if device.burst and runner._burst is None:
             device.burst.close()  # The interrupt fell between the launch and its being recorded.
-        later = [text_job([n], 40) for n in (7, 8)]
+        later = [text_job(range(n), 5) for n in (2, 5)]
         for job in later:
             runner.submit(job)
         for job in (waited, bystander, *later):
@@ -169,7 +169,7 @@ def test_ctrl_c_at_any_line_cancels_cleanly_and_never_corrupts_a_bystander():
         assert waited.finish_reason == "cancelled" or len(reply(waited)) == 4
         assert bystander.finish_reason == "cancelled" or len(reply(bystander)) == 6
         assert reply(bystander) == continuation(range(18), len(reply(bystander)))
-        assert [reply(job) for job in later] == [continuation([n], 40) for n in (7, 8)]
+        assert [reply(job) for job in later] == [continuation(range(n), 5) for n in (2, 5)]
     assert 100 < line < 9_999
 
 
@@ -205,3 +205,65 @@ def test_closing_from_another_thread_cancels_what_runs_and_what_waits():
     closer.join()
     assert [job.finish_reason for job in jobs] == ["cancelled", "cancelled"]
     assert (device.steps_run, device.closed) == (4, True)
+
+
+@either_pace
+def test_accepted_drafts_save_steps_and_rejected_ones_are_not_reused(runs_ahead):
+    expected = continuation([5], 20)
+    wrong = [*expected[:3], 250, 250, 250]
+    right = text_job([5], 20, prediction=expected)
+    runner = running(ChecksumDevice(runs_ahead=runs_ahead), right)
+    runner.wait(right)
+    assert (reply(right), right.steps, right.drafted, right.accepted) == (expected, 2, 17, 17)
+
+    partly, follower = text_job([5], 8, prediction=wrong), text_job([5, *wrong], 3)
+    runner = running(ChecksumDevice(runs_ahead=runs_ahead), partly)
+    runner.wait(partly)
+    assert (reply(partly), partly.steps, partly.accepted) == (expected[:8], 4, 3)
+    runner.submit(follower)
+    runner.wait(follower)
+    assert (reply(follower), follower.cached_tokens) == (continuation([5, *wrong], 3), 4)
+
+
+def test_an_end_token_among_accepted_drafts_drops_those_after_it():
+    expected = continuation([5], 8)
+    job = text_job([5], 20, prediction=expected, end_tokens=expected[2:3])
+    running(ChecksumDevice(), job).wait(job)
+    assert (job.finish_reason, reply(job)) == ("eos", expected[:2])
+
+
+def test_kv_that_a_non_finite_step_may_have_spoiled_is_not_reused():
+    device, bad, later = ChecksumDevice(), text_job(range(40), 10), text_job(range(39), 2)
+    device.pick = lambda tokens: NON_FINITE if tokens[-1:] == [39] else next_token(tokens)
+    runner = running(device, bad)
+    runner.wait(bad)
+    runner.submit(later)
+    runner.wait(later)
+    assert (later.cached_tokens, reply(later)) == (0, continuation(range(39), 2))
+
+
+def test_ctrl_c_while_the_device_works_keeps_the_kv_and_the_neighbour():
+    def interrupt():
+        if device.steps_run == 9:
+            device.before_step = lambda: None
+            raise KeyboardInterrupt
+
+    device, job, neighbour = ChecksumDevice(), text_job(range(40), 50), text_job([77], 30, repeat_penalty=2)
+    device.before_step, runner = interrupt, running(device, job, neighbour)
+    with pytest.raises(KeyboardInterrupt):
+        runner.wait(job)
+    runner.wait(neighbour)
+    resumed = text_job([*job.tokens, 1], 1)
+    runner.submit(resumed)
+    runner.wait(resumed)
+    assert (job.finish_reason, resumed.cached_tokens) == ("cancelled", len(job.tokens) - 1)
+    assert reply(neighbour) == continuation([77], 30)
+
+
+def test_stats_follow_the_queue_the_pages_and_the_tokens():
+    first, second = text_job(range(40), 10), text_job(range(36), 5)
+    runner = running(ChecksumDevice(slots=1), first, second)
+    wait_for_tokens(runner, first, 2)
+    assert runner.stats() == Stats(1, 1, 4, 2, 0, 40, 0, 2, None)
+    runner.wait(second)
+    assert runner.stats() == Stats(0, 0, 4, 0, 3, 76, 35, 15, None)
