@@ -38,7 +38,10 @@ class SentencePiece:
         self._merge_word = lru_cache(maxsize=16_384)(self._merge)
 
     def encode(self, text: str) -> list[int]:
-        text = (" " + text if self.adds_space else text).replace(" ", _SPACE)
+        return self.encode_rest(" " + text if self.adds_space else text)
+
+    def encode_rest(self, text: str) -> list[int]:
+        text = text.replace(" ", _SPACE)
         if not self._by_word:
             return self._merge(text)
         ids: list[int] = []

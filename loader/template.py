@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+import secrets
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -74,6 +75,26 @@ class ChatTemplate:
             messages, tools=tools, think=think, args=args, add_generation_prompt=add_generation_prompt
         )
         return self._tokenizer.with_bos(self._tokenizer.encode_parts(parts))
+
+    def encode_after_reply(
+        self, messages: Sequence[Message], *, system: str | None, **options: Any
+    ) -> list[int]:
+        """The ids that follow a reply's own: its end, then `messages`, then the start of the next reply.
+
+        The template sees a stand-in for the past, which it thus cannot rewrite, and which costs nothing.
+        """
+        mark = f"reply{secrets.token_hex(16)}"
+        past = [] if system is None else [{"role": "system", "content": system}]
+        past += [{"role": "user", "content": "."}, {"role": "assistant", "content": mark}]
+        parts = self.parts([*past, *messages], **options)
+        for index, part in enumerate(parts):
+            if isinstance(part, str) and mark in part:
+                rest = self._tokenizer.encode_rest(part.partition(mark)[2])
+                return rest + self._tokenizer.encode_parts(parts[index + 1 :])
+        raise MonokernelError(
+            "This chat template leaves earlier replies out, so it cannot go on from one. "
+            f"Replace it with {_OVERRIDE}."
+        )
 
     def parts(
         self,

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import codecs
+import hashlib
+import json
 import operator
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -48,6 +50,14 @@ class Tokenizer:
         """As `encode`, with BOS first if the model wants one."""
         return self.with_bos(self.encode(text, special=special))
 
+    def encode_rest(self, text: str) -> list[int]:
+        """As `encode`, for a text that continues another, so that SentencePiece puts no space before it."""
+        check_text(text)
+        first = next(self._added_words.split(text), None)
+        if isinstance(first, str) and isinstance(self._words, SentencePiece):
+            return self._words.encode_rest(first) + self.encode_parts([text[len(first) :]])
+        return self.encode_parts([text])
+
     def with_bos(self, ids: list[int]) -> list[int]:
         """`ids` after one BOS, if the model wants one and they lack it."""
         return [self.bos, *ids] if self.add_bos and self.bos is not None and ids[:1] != [self.bos] else ids
@@ -89,6 +99,11 @@ class Tokenizer:
     def stream(self, *, special: bool = False) -> TextStream:
         """A decoder for tokens that continue a text, so a leading space is kept."""
         return TextStream(self, special)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Equal for two models whose ids spell the same."""
+        return hashlib.sha256(json.dumps(self.vocabulary.tokens).encode()).hexdigest()
 
     @cached_property
     def _markers(self) -> _Splitter:

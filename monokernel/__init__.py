@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from monokernel.runtime.generation import Generation
     from monokernel.runtime.params import SamplingParams
     from monokernel.runtime.runner import Stats
+    from monokernel.runtime.session import Session
 
 __all__ = [
     "Chunk",
@@ -22,6 +23,7 @@ __all__ = [
     "MonokernelError",
     "PromptTooLongError",
     "SamplingParams",
+    "Session",
     "Stats",
 ]
 __version__ = "0.1.0"
@@ -34,6 +36,7 @@ _MODULES = {
     "Generation": "generation",
     "Logprobs": "device",
     "SamplingParams": "params",
+    "Session": "session",
     "Stats": "runner",
 }
 

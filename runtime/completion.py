@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -73,6 +74,16 @@ class Completion:
     def message(self) -> dict[str, Any]:
         """The reply as the next message of a conversation."""
         return assistant_message(self.text, self.reasoning, self.tool_calls)
+
+
+def joined(chunks: Sequence[Chunk]) -> Chunk:
+    return Chunk(
+        "".join(chunk.text for chunk in chunks),
+        [token for chunk in chunks for token in chunk.token_ids],
+        "".join(chunk.reasoning for chunk in chunks),
+        [call for chunk in chunks for call in chunk.tool_calls],
+        [entry for chunk in chunks for entry in chunk.logprobs or ()],
+    )
 
 
 def assistant_message(text: str, reasoning: str, tool_calls: list[ToolCall]) -> dict[str, Any]:

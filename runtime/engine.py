@@ -18,7 +18,7 @@ from monokernel.kernel.tuning import Tuning
 from monokernel.limits import MAX_BURST, MAX_END_TOKENS, MAX_ROWS
 from monokernel.loader.model import DEFAULT_MODEL, Model, load_model
 from monokernel.loader.weights import ModelConfig
-from monokernel.runtime import checks
+from monokernel.runtime import checks, session_file
 from monokernel.runtime.device import Capacity
 from monokernel.runtime.devices import check_device_name, open_device
 from monokernel.runtime.generation import Generation
@@ -29,7 +29,9 @@ from monokernel.runtime.prompts import Messages, Prompts, TokenIds, Tools, is_co
 from monokernel.runtime.pump import Pump
 from monokernel.runtime.replies import ReplyParser
 from monokernel.runtime.runner import Runner, Stats
+from monokernel.runtime.session import Session
 from monokernel.runtime.stops import StopFilter
+from monokernel.runtime.transcript import Transcript
 
 DEFAULT_CONTEXT = 8192
 
@@ -128,6 +130,24 @@ class Engine:
                 self._prompts.of_text(prompt) if isinstance(prompt, str) else self._prompts.of_ids(prompt)
             )
         return self._start(tokens, params, parser, prediction)
+
+    def session(
+        self,
+        system: str | None = None,
+        *,
+        tools: Tools | None = None,
+        think: bool | None = None,
+        template_args: Mapping[str, Any] | None = None,
+    ) -> Session:
+        """Open a conversation. The arguments hold for all of its turns."""
+        self._check_open()
+        self._prompts.refuse_huge(system, "The system text")
+        return Session(self, Transcript.empty(self._model, system, tools, think, template_args))
+
+    def load_session(self, path: str | os.PathLike[str]) -> Session:
+        """Go on with a session that was saved under a model with the same vocabulary."""
+        self._check_open()
+        return Session(self, session_file.load(path, self._model))
 
     def stats(self) -> Stats:
         """What the engine is doing, and its totals. It never waits."""

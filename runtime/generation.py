@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
+from copy import deepcopy
 from typing import TYPE_CHECKING
 
-from monokernel.runtime.completion import Chunk, Completion, Timings
+from monokernel.runtime.completion import Chunk, Completion, Timings, joined
 from monokernel.runtime.jobs import TextJob
 
 if TYPE_CHECKING:
@@ -63,17 +64,17 @@ class Generation:
         self._runner.wait(job)
         if job.error:
             raise job.error
-        decoded, chunks = job.sampled - 1, job.chunks
+        decoded, whole = job.sampled - 1, joined(job.chunks)
         scored = job.sampling is not None and job.sampling.logprobs is not None
         admitted_at = job.admitted_at or job.finished_at
         first_token_at = job.first_token_at or job.finished_at
         decode_s = job.finished_at - first_token_at
         return Completion(
-            text="".join(chunk.text for chunk in chunks),
+            text=whole.text,
             token_ids=job.tokens[job.prompt_tokens :],
-            reasoning="".join(chunk.reasoning for chunk in chunks),
-            tool_calls=[call for chunk in chunks for call in chunk.tool_calls],
-            logprobs=[entry for chunk in chunks for entry in chunk.logprobs or ()] if scored else None,
+            reasoning=whole.reasoning,
+            tool_calls=deepcopy(whole.tool_calls),  # A session has yet to record the originals.
+            logprobs=whole.logprobs if scored else None,
             finish_reason=job.finish_reason,
             prompt_tokens=job.prompt_tokens,
             cached_tokens=job.cached_tokens,

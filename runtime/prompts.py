@@ -30,8 +30,7 @@ class Prompts:
         self._max_context = max_context
 
     def of_messages(self, messages: Messages, **template_options: Any) -> list[int]:
-        # Only the last message is sure to reach the prompt: templates drop parts of earlier ones.
-        self.refuse_huge(messages[-1].get("content") if isinstance(messages[-1], Mapping) else None)
+        self.refuse_huge_message(messages)
         return self.of_ids(self._model.template.encode(messages, **template_options))
 
     def of_text(self, text: str) -> list[int]:
@@ -70,6 +69,11 @@ class Prompts:
             fewest = len(text) // max(map(len, self._model.tokenizer.vocabulary.tokens))
             if fewest > self._max_context:
                 raise self._too_long(what, f"{len(text):,} characters, and so at least {fewest:,} tokens")
+
+    def refuse_huge_message(self, messages: object) -> None:
+        """Only the last message is sure to reach the prompt: templates drop parts of earlier ones."""
+        if isinstance(messages, Sequence) and messages and isinstance(messages[-1], Mapping):
+            self.refuse_huge(messages[-1].get("content"))
 
     def _too_long(self, what: str, size: str) -> PromptTooLongError:
         return PromptTooLongError(

@@ -3,7 +3,10 @@
 from unittest.mock import patch
 
 from monokernel import Engine
+from monokernel.loader.synthetic import Shape
+from monokernel.loader.vocabulary import TokenType
 from tests.loader.oracles import shared
+from tests.models import tiny_gguf
 from tests.runtime.fakes import ChecksumDevice
 
 QWEN2, QWEN3, LLAMA3 = "Qwen-Qwen2.5-7B-Instruct", "Qwen-Qwen3-0.6B", "meta-llama-Llama-3.2-3B-Instruct"
@@ -16,11 +19,22 @@ def real_template(name):
     return shared(f"templates/{name}.jinja").read_text()
 
 
+def llama3_gguf(path):
+    """A tiny model with Llama 3's control tokens and template."""
+    values = Shape().values()
+    tokens, types = values["tokenizer.ggml.tokens"].load(), values["tokenizer.ggml.token_type"]
+    names = ["begin_of_text", "start_header_id", "eot_id", "end_header_id", "python_tag", "eom_id"]
+    tokens[256:262], types[256:262] = [f"<|{name}|>" for name in names], TokenType.CONTROL
+    changes = {"tokens": tokens, "token_type": types, "add_bos_token": True}
+    metadata = {f"tokenizer.ggml.{key}": value for key, value in changes.items()}
+    return tiny_gguf(path, metadata=metadata | {"tokenizer.chat_template": real_template(LLAMA3)})
+
+
 class ScriptedDevice(ChecksumDevice):
     """Answers every prompt with `script`. `seen` is the last prompt, as read back from KV."""
 
-    def __init__(self, max_context):
-        super().__init__(max_context=max_context)
+    def __init__(self, max_context, slots):
+        super().__init__(slots, max_context)
         self.script, self.seen = [], None
         self.pick = self._next_of_script
         self._reply_start = 0
@@ -38,8 +52,8 @@ class ScriptedDevice(ChecksumDevice):
 
 
 class ScriptedEngine(Engine):
-    def __init__(self, model, max_context=1024, **options):
-        self.fake = ScriptedDevice(max_context)
+    def __init__(self, model, max_context=2048, slots=4, **options):
+        self.fake = ScriptedDevice(max_context, slots)
         with patch("monokernel.runtime.engine.open_device", lambda *_: self.fake):
             super().__init__(model, max_context=max_context, **options)
 
