@@ -21,6 +21,13 @@ model_option = click.option(
 device_option = click.option(
     "--device", default="auto", show_default=True, metavar="auto|cuda|cuda:N|cpu", help="Where to run."
 )
+kv_type_option = click.option(
+    "--kv-type",
+    type=click.Choice(["f16", "q8"]),
+    default="f16",
+    show_default=True,
+    help="How keys and values are stored. q8 takes about half the memory.",
+)
 pre_tokenizer_option = click.option(
     "--pre-tokenizer", metavar="NAME", help="Use this BPE pre-tokenizer instead of the one the file names."
 )

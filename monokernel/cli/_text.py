@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import codecs
+import io
 import os
 import sys
+from collections.abc import Iterator
+from typing import cast
 
 from monokernel.errors import MonokernelError
 
 MAX_TEXT_BYTES = 64 << 20
+_REMEDY = "Save it as UTF-8, or name its encoding, as in --encoding cp1252."
 
 # UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
 _BYTE_ORDER_MARKS = (
@@ -37,6 +41,37 @@ def read_text(path: str, encoding: str | None = None, *, keep_line_ends: bool = 
     return text if keep_line_ends else text.replace("\r\n", "\n").replace("\r", "\n")
 
 
+def read_lines(encoding: str | None = None) -> Iterator[str]:
+    """The lines of stdin as they arrive, read as `read_text` reads, and without their ends."""
+    if not sys.stdin:
+        return
+    name, read = "Standard input", cast(io.BufferedIOBase, sys.stdin.buffer).read1
+    data = read()
+    while data and any(mark.startswith(data) for mark, _ in _BYTE_ORDER_MARKS) and (more := read()):
+        data += more
+    encoding = _encoding(data, name, encoding)
+    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
+    pieces: list[str] = []
+    size, first = 0, True
+    while True:
+        try:
+            text = decoder.decode(data, final=not data)
+        except UnicodeError as error:
+            raise MonokernelError(f"{name} is not valid {encoding.upper()}. {_REMEDY}") from error
+        *ends, rest = (text.removeprefix("\ufeff") if first else text).split("\n")
+        for end in ends:
+            yield "".join([*pieces, end])
+            pieces, size = [], 0
+        pieces.append(rest)
+        size, first = size + len(rest), first and not text
+        if size > MAX_TEXT_BYTES:
+            raise MonokernelError(f"{name} has a line over the limit of {MAX_TEXT_BYTES >> 20} MiB.")
+        if not data:
+            yield from ["".join(pieces)] if size else []
+            return
+        data = read()
+
+
 def argument_text(name: str, text: str) -> str:
     """Python passes on an argument's undecodable bytes as lone surrogates, which no tokenizer takes."""
     try:
@@ -55,20 +90,26 @@ def write_text(text: str) -> None:
     sys.stdout.buffer.flush()
 
 
-def _decode(data: bytes, name: str, encoding: str | None) -> str:
+def _encoding(data: bytes, name: str, encoding: str | None) -> str:
     encoding = encoding or next((codec for mark, codec in _BYTE_ORDER_MARKS if data.startswith(mark)), None)
     if encoding is None and b"\0" in data:
         raise MonokernelError(
             f"{name} holds NUL bytes: it is binary, or UTF-16 with no byte order mark. Save it as UTF-8, "
             "or name its encoding, as in --encoding utf-16-le."
         )
-    encoding = encoding or "utf-8"
+    try:
+        "".encode(encoding or "utf-8")
+    except (LookupError, ValueError) as error:
+        raise MonokernelError(f"There is no text encoding {encoding!r}. Try utf-8 or cp1252.") from error
+    return encoding or "utf-8"
+
+
+def _decode(data: bytes, name: str, encoding: str | None) -> str:
+    encoding = _encoding(data, name, encoding)
     try:
         return data.decode(encoding)
-    except LookupError as error:
-        raise MonokernelError(f"There is no text encoding {encoding!r}. Try utf-8 or cp1252.") from error
     except UnicodeDecodeError as error:
         raise MonokernelError(
             f"{name} is not valid {encoding.upper()}: see byte {error.start:,} (0x{data[error.start]:02X}). "
-            "Save it as UTF-8, or name its encoding, as in --encoding cp1252."
+            f"{_REMEDY}"
         ) from error

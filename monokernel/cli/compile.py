@@ -8,7 +8,7 @@ import re
 
 import click
 
-from monokernel.cli._options import model_option
+from monokernel.cli._options import kv_type_option, model_option
 from monokernel.errors import MonokernelError
 
 
@@ -18,9 +18,10 @@ from monokernel.errors import MonokernelError
 @click.option(
     "--rows", type=click.Choice([8, 16]), default=8, show_default=True, help="Most rows in a step; 8 decodes."
 )
+@kv_type_option
 @click.option("-o", "--output", metavar="FILE", help="Write the CUBIN here.")
 @click.option("--json", "as_json", is_flag=True, help="Print the resource use as one JSON object.")
-def command(model: str, arch: str, rows: int, output: str | None, as_json: bool) -> None:
+def command(model: str, arch: str, rows: int, kv_type: str, output: str | None, as_json: bool) -> None:
     """Compile a model's kernel and show its resource use.
 
     It needs no GPU. The grid is sized for the architecture's best-known card.
@@ -37,7 +38,7 @@ def command(model: str, arch: str, rows: int, output: str | None, as_json: bool)
     loaded = load_model(model)
     if output and loaded.path and os.path.exists(output) and loaded.path.samefile(output):
         raise MonokernelError(f"{output} is the model itself. Choose another output file.")
-    plan = make_plan(loaded.outline, int(match[1]))
+    plan = make_plan(loaded.outline, int(match[1]), kv_type=kv_type)
     binary = compile_plan(plan, rows)
     if output is not None:
         write_atomically(output, binary.cubin)
@@ -46,6 +47,7 @@ def command(model: str, arch: str, rows: int, output: str | None, as_json: bool)
         "model": loaded.name,
         "arch": f"sm_{plan.arch}",
         "rows": rows,
+        "kv_type": plan.kv_type,
         "blocks": plan.blocks,
         "threads": plan.threads,
         "registers": binary.registers,

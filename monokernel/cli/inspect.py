@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from monokernel.cli._options import pre_tokenizer_option
+from monokernel.cli._options import kv_type_option, pre_tokenizer_option
 from monokernel.errors import MonokernelError
 
 if TYPE_CHECKING:
@@ -24,11 +24,17 @@ if TYPE_CHECKING:
     type=click.IntRange(0),
     help="The context to size memory for; 0 is the model's. Default: that, up to 8192.",
 )
+@kv_type_option
 @pre_tokenizer_option
 @click.option("--tensors", "list_tensors", is_flag=True, help="Also list every tensor.")
 @click.option("--json", "as_json", is_flag=True, help="Print the facts as one JSON object.")
 def command(
-    model: str, context: int | None, pre_tokenizer: str | None, list_tensors: bool, as_json: bool
+    model: str,
+    context: int | None,
+    kv_type: str,
+    pre_tokenizer: str | None,
+    list_tensors: bool,
+    as_json: bool,
 ) -> None:
     """Show a model's shapes, types and memory needs.
 
@@ -37,7 +43,7 @@ def command(
     from monokernel.loader.describe import describe
 
     description = describe(model, pre_tokenizer=pre_tokenizer)
-    facts = _facts(description, context)
+    facts = _facts(description, context, kv_type)
     if list_tensors:
         facts["tensors"] = [
             {"name": t.name, "type": t.type, "shape": t.shape, "bytes": t.size} for t in description.tensors
@@ -52,7 +58,7 @@ def command(
         raise MonokernelError(facts["problem"])
 
 
-def _facts(description: Description, context: int | None) -> dict[str, Any]:
+def _facts(description: Description, context: int | None, kv_type: str) -> dict[str, Any]:
     from monokernel.kernel.plan import ARCHITECTURES, make_plan
     from monokernel.limits import PAGE_SIZE
     from monokernel.runtime.devices import cpu_weight_bytes
@@ -83,13 +89,15 @@ def _facts(description: Description, context: int | None) -> dict[str, Any]:
             "cpu_weight_bytes": cpu_weight_bytes(weights),
         }
         try:
-            plan = make_plan(weights, ARCHITECTURES[0])  # These sizes are the same on every architecture.
+            # These sizes are the same on every architecture.
+            plan = make_plan(weights, ARCHITECTURES[0], kv_type=kv_type)
         except MonokernelError as error:
             problem = problem or str(error)
         else:
             context = context_size(context, config)
             facts |= {
                 "weight_bytes_per_token": plan.step_bytes,
+                "kv_type": kv_type,
                 "kv_bytes_per_position": plan.kv_page_bytes // PAGE_SIZE,
                 "gpu_weight_bytes": plan.weight_bytes,
                 "context": context,
@@ -113,7 +121,10 @@ def _lines(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
         yield "" if index else "Tensor types", f"{name:8}{_size(entry['bytes'])} in {entry['tensors']}"
     if "kv_bytes" in facts:
         step, position = _size(facts["weight_bytes_per_token"]), _size(facts["kv_bytes_per_position"])
-        yield "Bytes per token", f"{step} of weights, and {position} of KV for each position"
+        yield (
+            "Bytes per token",
+            f"{step} of weights, and {position} of {facts['kv_type']} KV for each position",
+        )
         weights, kv = _size(facts["gpu_weight_bytes"]), _size(facts["kv_bytes"])
         yield "GPU memory", f"{weights} of weights, and {kv} of KV for each context of {facts['context']:,}"
     if "cpu_weight_bytes" in facts:

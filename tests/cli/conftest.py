@@ -4,6 +4,17 @@ import pytest
 from click.testing import CliRunner
 
 from monokernel.cli.main import main
+from tests.runtime.scripted import ScriptedDevice
+
+
+@pytest.fixture
+def scripted(monkeypatch):
+    """The scripted device that commands run in this process get. It answers "Ok" unless told otherwise."""
+    device = ScriptedDevice(4096, 1)
+    device.script = [*b"Ok", 258]
+    device.close = lambda: None  # It serves one command after another.
+    monkeypatch.setattr("monokernel.runtime.engine.open_device", lambda *_: device)
+    return device
 
 
 @pytest.fixture

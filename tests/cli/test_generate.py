@@ -51,6 +51,45 @@ def test_the_sampling_options_reach_the_engine(cli_json, generate, tiny_model):
     assert (stopped["text"], stopped["finish_reason"]) == (expected.text.partition(stop)[0], "stop")
 
 
+def test_penalties_and_drafting_options_reach_the_device(cli, generate, scripted, tmp_path):
+    (tmp_path / "p").write_text("Ok")
+    penalties = (
+        "--repeat-penalty",
+        1.5,
+        "--repeat-last-n",
+        9,
+        "--presence-penalty",
+        2,
+        "--frequency-penalty",
+        -1,
+    )
+    drafting = ("--speculate", "lookup", "--prediction", tmp_path / "p")
+    assert cli(*generate, *penalties, *drafting, "-l", "7+.5", "-l", "8-3", "--raw", "x").exit_code == 0
+    got = scripted.launches[0][0][-1].sampling
+    assert (got.repeat_penalty, got.repeat_window, got.presence_penalty, got.frequency_penalty) == (
+        1.5,
+        9,
+        2,
+        -1,
+    )
+    assert (got.logit_bias, got.lookup, got.predicted) == (((7, 0.5), (8, -3)), True, True)
+
+
+def test_json_has_the_log_probabilities_under_the_kv_type_asked_for(cli_json, generate, tiny_model):
+    for kv_type in ("f16", "q8"):
+        result = cli_json(*generate, "--kv-type", kv_type, "--logprobs", 2, "--raw", "--json", "x")
+        with Engine(tiny_model, device="cpu", kv_type=kv_type) as engine:
+            expected = engine.log_probs([*b"x", *result["token_ids"]])
+        assert [entry["logprob"] for entry in result["logprobs"]] == pytest.approx(expected, abs=5e-3)
+        assert [entry["top"][0][0] for entry in result["logprobs"]] == result["token_ids"]
+
+
+def test_reasoning_goes_to_stderr(cli, generate, scripted):
+    scripted.script = [259, *b"Hm", 260, *b"Ok"]
+    result = cli(*generate, "hi")
+    assert (result.stdout, result.stderr[:3]) == ("Ok\n", "Hm\n")
+
+
 def test_the_prompt_is_taken_literally_from_an_argument_or_stdin(cli, generate, prompts):
     cli(*generate, "--raw", TYPED)
     cli(*generate, "--raw", stdin=TYPED + "\n")
@@ -107,6 +146,10 @@ def test_an_unknown_pre_tokenizer_can_be_overridden(cli, refusal, generate, tmp_
         (["hi", "--kv-type", "q4"], "--kv-type"),
         (["hi", "--speculate", "on"], "--speculate"),
         (["hi", "--repeat-penalty", 0], "repeat_penalty"),
+        (["hi", "--logprobs", 1], "needs --json"),
+        (["hi", "-l", "the+1"], "token id and a shift"),
+        (["hi", "-l", "331-inf"], "0 to 330, not 331"),
+        (["--prediction", "-"], "both come from stdin"),
         (["hi", "--raw", "--system", "x"], "--raw"),
         (["x" * 50, "--raw", "-c", 32], "50 tokens, but the context holds 32"),
     ],

@@ -1,0 +1,131 @@
+"""`monokernel chat`."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from monokernel.cli._input import BLOCK, Input
+from monokernel.cli._options import encoding_option
+from monokernel.cli._reply import ctrl_c_cancels, note, report, stream
+from monokernel.cli._settings import Settings, settings_options
+from monokernel.errors import MonokernelError, PromptTooLongError
+
+if TYPE_CHECKING:
+    from monokernel.runtime.engine import Engine
+    from monokernel.runtime.session import Session
+
+_HELP = f"""\
+/undo    Take back the last turn
+/clear   Take back every turn
+/exit    Leave, as Ctrl-D does
+{BLOCK}      Begin or end a message of several lines
+Ctrl-C   Stop the reply, or drop what you are typing"""
+
+
+@click.command("chat")
+@settings_options
+@click.option("--session", "path", metavar="FILE", help="Go on with the chat in FILE, and keep it there.")
+@encoding_option
+def command(*, path: str | None, encoding: str | None, **options: Any) -> None:
+    """Talk to a model. Only each new turn is prefilled.
+
+    Each line of stdin is a message. Ctrl-C stops a reply, and /help lists the commands. When the context
+    fills, the oldest turns are dropped, with a notice.
+    """
+    settings = Settings.of(**options)
+    with settings.open_engine() as engine:
+        chat, source = _Chat(engine, settings, path), Input(encoding)
+        if source.interactive:
+            note(f"{engine.model_name} on {engine.device}. /help lists the commands, and Ctrl-D leaves.")
+        while True:
+            try:
+                message = source.read()
+                if message is None or not chat.take(*message):
+                    return
+            except (KeyboardInterrupt, MonokernelError) as error:
+                if not source.interactive:  # A script's later lines assume that this one was answered.
+                    raise
+                click.echo(f"Error: {error}" if isinstance(error, MonokernelError) else "", err=True)
+
+
+class _Chat:
+    def __init__(self, engine: Engine, settings: Settings, path: str | None) -> None:
+        self._engine = engine
+        self._settings = settings
+        self._path = path and os.path.expanduser(path)
+        if self._path and os.path.exists(self._path):
+            self._session = self._resume(self._path)
+        else:
+            self._session = engine.session(settings.system, think=settings.think)
+        # Learn now, and not after the first message, of a missing template or a file that cannot be written.
+        self._with_room_for("")
+        self._save()
+
+    def take(self, text: str, literal: bool) -> bool:
+        """Act on one message, and say whether the chat goes on. Only a whole line is a command."""
+        match "" if literal else text.strip():
+            case "/exit" | "/quit":
+                return False
+            case "/help":
+                note(_HELP)
+            case "/undo":
+                self._take_back(self._session.turns[-1:])
+            case "/clear":
+                self._take_back(self._session.turns)
+            case _ if text.strip():
+                self._answer(text)
+        return True
+
+    def _resume(self, path: str) -> Session:
+        session, system = self._engine.load_session(path), self._settings.system
+        if system is not None and session.messages[:1] != [{"role": "system", "content": system}]:
+            raise MonokernelError(
+                f"{path} has another system message. Leave out --system, or name a new file."
+            )
+        note(f"[Going on after {_turns(len(session.turns))} from {path}]")
+        return session
+
+    def _take_back(self, marks: list[int]) -> None:
+        if marks:
+            self._session.rewind(to=marks[0])
+            self._save()
+        note(f"[Took back {_turns(len(marks))}]")
+
+    def _answer(self, text: str) -> None:
+        session = self._with_room_for(text)
+        if dropped := len(self._session.turns) - len(session.turns):
+            note(f"[The context is filling: dropped the oldest {_turns(dropped)}. A larger -c keeps more.]")
+        generation = session.chat(text, self._settings.params, think=self._settings.think)
+        with ctrl_c_cancels(generation):
+            completion = stream(generation)
+            self._session = session
+            report(completion, f"context {len(session.tokens):,} of {self._engine.max_context:,}")
+            self._save()
+
+    def _with_room_for(self, text: str) -> Session:
+        """A fork whose turns were halved until the message and a fair reply fit."""
+        params, context = self._settings.params, self._engine.max_context
+        reserve = context // 4 if params.max_tokens is None else min(params.max_tokens, context // 4)
+        session, keep = self._session.fork(), len(self._session.turns)
+        while True:
+            try:
+                trial = session.fork().chat(text, replace(params, max_tokens=0), think=self._settings.think)
+                if not keep or trial.result().prompt_tokens + reserve <= context:
+                    return session
+            except PromptTooLongError:
+                if not keep:
+                    raise
+            keep //= 2
+            session.compact(keep)
+
+    def _save(self) -> None:
+        if self._path is not None:
+            self._session.save(self._path)
+
+
+def _turns(count: int) -> str:
+    return f"{count:,} turn{'' if count == 1 else 's'}"
