@@ -203,10 +203,10 @@ class Runner:
                 launch.commit_prefill()
                 self._fault = None
             self._steps_read += 1
-            details = burst.details() or [None] * len(tokens)
-            for job, token, detail in zip(launch.sampling, tokens, details, strict=True):
+            details = burst.details()
+            for index, job in enumerate(launch.sampling):
                 if not job.done:  # The device may have run past its end.
-                    self._deliver(job, token, detail)
+                    self._deliver(job, tokens[index], details[index] if details else None)
             if NON_FINITE in tokens:
                 # A NaN spreads to the earlier positions of its step, whose KV others would reuse.
                 self._recover()

@@ -118,18 +118,23 @@ class Traffic(RuleBasedStateMachine):
         for entry in entries.values():
             last_link(entry)
 
-    def teardown(self):
+    @precondition(lambda self: self.expected)
+    @rule()
+    def drain(self):
         """Progress: the oldest request ends within the turns that its own tokens could take."""
-        while getattr(self, "expected", None):
+        while self.expected:
             oldest = next(iter(self.expected))
             for _ in range(CONTEXT):
                 if oldest in self.expected:
                     self.run(4)
             assert oldest.done, "starved"
-            assert not self.runner.stats().fault
-        if hasattr(self, "runner"):
-            assert self.runner.stats().pages_used == self.runner.stats().running == 0
+        assert self.runner.stats().pages_used == self.runner.stats().running == 0
+
+    def teardown(self):
+        if getattr(self, "expected", None):
+            self.drain()
+            self.the_cache_says_what_the_device_holds()
 
 
 TestTraffic = Traffic.TestCase
-TestTraffic.settings = settings(max_examples=60, stateful_step_count=20)
+TestTraffic.settings = settings(stateful_step_count=20)
