@@ -1,267 +1,226 @@
-// Attention on tensor cores: scores = K Q^T and output = V^T P, with a query in each of the eight columns.
-//
-// For each split, an item sends a *partial*: the split's normalised output and the log of its softmax weight.
-// A second pass merges a query's partials in split order. A partial's word is {four f16 values, f32 log2 of
-// the weight, tag}.
+// Attention on tensor cores. A block takes one item at a time, with up to 64 queries as the rows of its mmas.
+// Each warp scores one tile of the split's keys, and then weighs 16 dimensions of all its values, so every
+// stored byte is loaded once, straight into the registers that use it.
 #pragma once
-#include "splits.cuh"
-#include "trace.cuh"
+#include "heads.cuh"
+#include "merge.cuh"
 
-constexpr float kNoScore = -1e30f;  // finite, so that differences of it are too
+static_assert(kSplit == kWarps * kTile && kHeadMmas <= kWarps);
 
-INLINE uint4* partial_words(const Launch& launch, u32 row, u32 head, u32 split) {
-  return launch.partials + u64((row * kHeads + head) * launch.max_splits + split) * (kHeadDim / 4);
-}
+// In each group of 16 queries, a lane has the *low* query g and the *high* query g + 8.
+struct Attention {
+  const Launch& launch;
+  const int layer, batch;
+  const u32 kv_head, warp = uniform_warp_id();
+  StoredKeys stored_keys;
+  StoredValues stored_values[kWarps];
+  float scores[kQueryTiles][2][4], peaks[kQueryTiles][2];
 
-// Leaves the item's queries in this warp's scratch, scaled so that scores are in units of log2.
-INLINE void stage_queries(const Launch& launch, int layer, const Item& item) {
-  auto& queries = shared().warp[warp_id()].queries;
-#pragma unroll 1
-  for (int r = 0; r < item.rows; ++r) {
-    const int row = item.first_row + r;
-    const Rotation rotation(launch, layer, 0, item.position + r);
-    HeadVectors<kQueryGroup> raw;
-    raw.receive(launch, layer, row, item.kv_head * kQueryGroup, 1);
-#pragma unroll
-    for (int h = 0; h < kQueryGroup; ++h) {
-      half2 query[kLanePairs];
-      rotation.apply(raw.x[h], kScoreScale, query);
-#pragma unroll
-      for (int i = 0; i < kLanePairs; ++i) queries[r * kQueryGroup + h][lane_id() + 32 * i] = query[i];
-    }
-  }
-  __syncwarp();  // before other lanes read them
-}
-
-INLINE void load_operands(uint4 (&a)[kHeadMmas], const uint4* from) {
-#pragma unroll
-  for (int j = 0; j < kHeadMmas; ++j) a[j] = load_now(from + j * 32 + lane_id());
-}
-
-// Online softmax over one split. A lane keeps the columns 2t and 2t + 1; unused columns hold junk that stays
-// in them.
-struct Softmax {
-  float peak[2] = {kNoScore, kNoScore}, weight[2] = {}, out[kHeadMmas][4] = {};
-
-  // `ahead[c]` is how far column c's own position lies past the tile's first; later positions are masked.
-  INLINE void add_tile(float (&scores)[4], const int (&ahead)[2], const uint4 (&values)[kHeadMmas]) {
-    const int g = lane_id() / 4;
-#pragma unroll
-    for (int c = 0; c < 2; ++c) {
-      const float low = g <= ahead[c] ? scores[c] : minus_infinity();
-      const float high = g + 8 <= ahead[c] ? scores[c + 2] : minus_infinity();
-      const float raised = fmaxf(peak[c], lanes_max<4>(fmaxf(low, high)));
-      const float shrink = raised == peak[c] ? 1.0f : fast_exp2(peak[c] - raised);
-      peak[c] = raised;
-      scores[c] = fast_exp2(low - raised);
-      scores[c + 2] = fast_exp2(high - raised);
-      weight[c] = fmaf(weight[c], shrink, scores[c] + scores[c + 2]);
-#pragma unroll
-      for (int j = 0; j < kHeadMmas; ++j) out[j][c] *= shrink, out[j][c + 2] *= shrink;
-    }
-    const half2 p0 = transpose(to_half2(scores[0], scores[1])),
-                p1 = transpose(to_half2(scores[2], scores[3]));
-#pragma unroll
-    for (int j = 0; j < kHeadMmas; ++j) mma(out[j], values[j], p0, p1);
+  INLINE void request_keys(const Item& item) {
+    stored_keys = {};
+    if (warp * kTile < item.cached)
+      stored_keys.load(HeadCache(launch, layer, kv_head).at(page_of(item, warp), warp));
   }
 
-  INLINE void finish() { weight[0] = lanes_sum<4>(weight[0]), weight[1] = lanes_sum<4>(weight[1]); }
-
-  // Word 8q + g holds the four dimensions from g * kHeadDim / 8 + 4q on, so that each store fills its
-  // sectors.
-  INLINE void send(uint4* words, int c, u32 tag) const {
-    const float s = fast_reciprocal(weight[c]);
-    const u32 log_weight = __float_as_uint(peak[c] + fast_log2(weight[c]));
+  INLINE void request_values(const Item& item) {
+    const HeadCache cache(launch, layer, kv_head);
 #pragma unroll
-    for (int j = 0; j < kHeadMmas; j += 2)
-      store_relaxed(words + lane_id() / 4 + 4 * j,
-                    {to_half2(out[j][c] * s, out[j][c + 2] * s),
-                     to_half2(out[j + 1][c] * s, out[j + 1][c + 2] * s), log_weight, tag});
+    for (int tile = 0; tile < kWarps; ++tile) {
+      stored_values[tile] = {};
+      if (tile * kTile < item.cached && (kHeadMmas == kWarps || warp < kHeadMmas))
+        stored_values[tile].load(cache.at(page_of(item, tile), tile), warp);
+    }
+  }
+
+  // This block will have the same item in the next layer.
+  INLINE void prefetch_next_layer(const Item& item) const {
+    if (layer + 1 < kLayers && warp * kTile < item.cached)
+      prefetch_to_l2(HeadCache(launch, layer + 1, kv_head).at(page_of(item, warp), warp), kKvTileBytes);
+  }
+
+  // Scores this warp's tile, and leaves each query's highest in shared memory.
+  INLINE void score(const Item& item) {
+    const int g = lane_id() / 4, t = lane_id() % 4;
+    uint4 keys[kHeadMmas / 2][2];
+#pragma unroll
+    for (int m = 0; m < 2; ++m) {
+      const u32 row = newest_row(item, warp * kTile + 8 * m + g);
+#pragma unroll
+      for (int c = 0; c < kHeadMmas / 2; ++c) {
+        keys[c][m] = stored_keys.word(c, m);
+        if (row < kRows)
+          keys[c][m] = reinterpret_cast<const uint4*>(shared().attention.newest[row][0])[4 * c + t];
+      }
+    }
+    each_group(item, [&](int group) {
+      float even[2][4] = {}, odd[2][4] = {};
+#pragma unroll
+      for (int c = 0; c < kHeadMmas / 2; ++c) {
+        const auto& queries = shared().attention.queries[group];
+        const uint4 first = queries[2 * c][lane_id()], second = queries[2 * c + 1][lane_id()];
+#pragma unroll
+        for (int m = 0; m < 2; ++m)
+          mma(even[m], first, keys[c][m].x, keys[c][m].y), mma(odd[m], second, keys[c][m].z, keys[c][m].w);
+      }
+#pragma unroll
+      for (int high = 0; high < 2; ++high) {
+        const int query = 16 * group + 8 * high + g;
+        const int ahead = shared().step.position[row_of(query) % kRows] - (item.start + warp * kTile + 2 * t);
+        float peak = kNoScore;
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          const int m = i / 2, at = 2 * high + i % 2;
+          scores[group][m][at] = 8 * m + i % 2 <= ahead ? even[m][at] + odd[m][at] : minus_infinity();
+          peak = fmaxf(peak, scores[group][m][at]);
+        }
+        peak = lanes_max<1, 4>(peak);
+        if (t == 0) shared().attention.peaks[query][warp] = peak;
+      }
+    });
+  }
+
+  // Turns the scores into softmax weights, and leaves them in shared memory as A operands.
+  INLINE void weigh(const Item& item) {
+    each_group(item, [&](int group) {
+      half2 weights[2][2];
+#pragma unroll
+      for (int high = 0; high < 2; ++high) {
+        const auto* all =
+            reinterpret_cast<const float4*>(shared().attention.peaks[16 * group + 8 * high + lane_id() / 4]);
+        const auto highest = [](float4 v) { return fmaxf(fmaxf(v.x, v.y), fmaxf(v.z, v.w)); };
+        const float peak = peaks[group][high] = fmaxf(highest(all[0]), highest(all[1]));
+#pragma unroll
+        for (int m = 0; m < 2; ++m)
+          weights[m][high] = to_half2(fast_exp2(scores[group][m][2 * high] - peak),
+                                      fast_exp2(scores[group][m][2 * high + 1] - peak));
+      }
+      shared().attention.weights[group][warp][lane_id()] = {weights[0][0], weights[0][1], weights[1][0],
+                                                            weights[1][1]};
+    });
+  }
+
+  // Sends this warp's 16 dimensions of each query's partial.
+  INLINE void mix(const Item& item) const {
+    if (kHeadMmas < kWarps && warp >= kHeadMmas) return;
+    uint4 values[kWarps];
+#pragma unroll
+    for (int tile = 0; tile < kWarps; ++tile) values[tile] = stored_values[tile].word();
+    if (item.cached < kSplit) add_newest_values(item, values);
+    each_group(item, [&](int group) {
+      constexpr half2 kOnes = 0x3c003c00;
+      float sums[2][3][4] = {};  // two chains of: even dimensions, odd dimensions, and the weights themselves
+#pragma unroll
+      for (int tile = 0; tile < kWarps; ++tile) {
+        const uint4 weights = shared().attention.weights[group][tile][lane_id()];
+        mma(sums[tile % 2][0], weights, values[tile].x, values[tile].y);
+        mma(sums[tile % 2][1], weights, values[tile].z, values[tile].w);
+        mma(sums[tile % 2][2], weights, kOnes, kOnes);
+      }
+      const auto sum = [&](int which, int at) { return sums[0][which][at] + sums[1][which][at]; };
+#pragma unroll
+      for (int high = 0; high < 2; ++high) {
+        const u32 query = 16 * group + 8 * high + lane_id() / 4, row = row_of(query);
+        const float weight = sum(2, 2 * high), s = fast_reciprocal(weight);
+        const auto pair = [&](int at) { return to_half2(sum(0, at) * s, sum(1, at) * s); };
+        if (item.rows >> row & 1)
+          store_relaxed(partial_word(launch, row, kv_head * kQueryGroup + query % kQueryGroup,
+                                     u32(item.start) / kSplit, 4 * warp + lane_id() % 4),
+                        {pair(2 * high), pair(2 * high + 1),
+                         __float_as_uint(peaks[group][high] + fast_log2(weight)), layer_tag(layer)});
+      }
+    });
+  }
+
+ private:
+  INLINE u32 row_of(u32 query) const { return batch * kBatchRows + query / kQueryGroup; }
+
+  // Queries that share a group with the item's but are not among them give junk, which stays in their own
+  // rows.
+  template <class Use>
+  INLINE void each_group(const Item& item, Use use) const {
+#pragma unroll
+    for (int group = 0; group < kQueryTiles; ++group) {
+      const u32 rows = (2u << (16 * group + 15) / kQueryGroup) - (1u << 16 * group / kQueryGroup);
+      if (kQueryTiles == 1 || item.rows >> batch * kBatchRows & rows) use(group);
+    }
+  }
+
+  // The row whose new key and value stand at `offset` in the split, or a number that is no row.
+  static INLINE u32 newest_row(const Item& item, int offset) {
+    const u32 nth = offset - item.cached;
+    return nth < __popc(item.rows) ? __ffs(item.rows) - 1 + nth : ~0u;
+  }
+
+  // New positions span at most two tiles. Whatever a page holds past its cached ones is cleared: 0 * NaN is
+  // NaN.
+  INLINE void add_newest_values(const Item& item, uint4 (&values)[kWarps]) const {
+    const int first_tile = item.cached / kTile, old = item.cached % kTile;
+    half2 pairs[4];
+    u32 is_old[2] = {};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int place = lane_id() % 4 * 2 + i / 2 * 8 + i % 2;
+      const u32 row = newest_row(item, item.cached + (place - old & 15));
+      pairs[i] = row < kRows ? shared().attention.newest[row][1][8 * warp + lane_id() / 4] : 0;
+      is_old[i / 2] |= place < old ? 0xffffu << i % 2 * 16 : 0;
+    }
+    // Where the first tile has an old position, this word has a new one of the second tile.
+    const uint4 fresh = {__byte_perm(pairs[0], pairs[1], 0x5410), __byte_perm(pairs[2], pairs[3], 0x5410),
+                         __byte_perm(pairs[0], pairs[1], 0x7632), __byte_perm(pairs[2], pairs[3], 0x7632)};
+    const auto blend = [&](uint4& v, int tile, auto mix) {
+      if (tile == first_tile)
+        v = {mix(v.x, fresh.x, is_old[0]), mix(v.y, fresh.y, is_old[1]), mix(v.z, fresh.z, is_old[0]),
+             mix(v.w, fresh.w, is_old[1])};
+    };
+#pragma unroll
+    for (int tile = 0; tile < kWarps; ++tile)
+      blend(values[tile], tile,
+            [](u32 stored, u32 newest, u32 mask) { return (stored & mask) | (newest & ~mask); });
+    if (old + __popc(item.rows) <= kTile) return;
+#pragma unroll
+    for (int tile = 1; tile < kWarps; ++tile)
+      blend(values[tile], tile - 1, [](u32, u32 newest, u32 mask) { return newest & mask; });
   }
 };
 
-// A page may hold anything past its last position, and 0 * NaN is NaN.
-INLINE void clear_values_from(int unused, uint4 (&values)[kHeadMmas]) {
-  const auto mask = [&](int p) { return (p < unused ? 0xffffu : 0) | (p + 1 < unused ? 0xffff0000u : 0); };
-  const u32 near = mask(lane_id() % 4 * 2), far = mask(lane_id() % 4 * 2 + 8);
-#pragma unroll
-  for (uint4& v : values) v = {v.x & near, v.y & near, v.z & far, v.w & far};
-}
-
-// Every warp calls this at least once, with an empty item if it has none, so that all meet the block barrier
-// when `sync` asks for it.
-INLINE void attend_item(const Launch& launch, int layer, const Item& item, bool sync, bool first_item) {
-  const int start = item.start, end = item.end;
-  const auto tile_at = [&](int layer, int p) {
-    return kv_tile(launch, layer, kv_tile_index(launch, item.slot, item.kv_head, p));
-  };
-  // Long spans keep enough loads in flight by themselves, and would flush L2.
-  const bool prefetches = shared().runs.span <= kLongSplit;
-  const auto prefetch = [&](const uint4* tile) { prefetch_to_l2(tile, kKvTileWords * sizeof(uint4)); };
-  const uint4* tile = nullptr;
-  uint4 keys[kHeadMmas] = {}, values[kHeadMmas] = {};
-  const auto load_first_tile = [&] {
-    load_operands(keys, tile), load_operands(values, tile + kHeadMmas * 32);
-  };
-  if (start < end) {
-    tile = kv_tile(launch, layer, item.first_tile);
-    if (item.source != kAppended) load_first_tile();  // it need not wait for the queries
-#pragma unroll 1
-    for (int p = start + kTile; prefetches && p < end; p += kTile) prefetch(tile_at(layer, p));
-    stage_queries(launch, layer, item);
-  }
-  if (sync) sync_block();  // the block's new keys and values are written
-  if (start >= end) return;
-  if (item.source == kAppended) load_first_tile();
-  if (item.source == kStashed) patch_tile(layer, item.position - start, keys, values);
+// An item's keys and values are requested while the one before it is in use; the first's, before any query
+// exists.
+INLINE void attend_batch(const Launch& launch, int layer, u32 kv_head, int batch) {
+  Item item = planned_item(batch, 0);
+  if (!item.rows) return;
+  Attention attention{launch, layer, batch, kv_head};
+  attention.request_keys(item);
+  attention.request_values(item);
+  sync_block();  // those tiles are read before their new positions are written
+  stage_heads(launch, layer, kv_head, batch);
+  sync_block();  // the queries and the new keys and values are there
   stamp(launch, layer, kStageAttend, kReceived);
-
-  const u32 t = lane_id() % 4;
-  const int row_of[2] = {int(2 * t / kQueryGroup), int((2 * t + 1) / kQueryGroup)};
-  const uint4* queries = reinterpret_cast<const uint4*>(shared().warp[warp_id()].queries[lane_id() / 4]) + t;
-  int p = start;
+  Item next = planned_item(batch, 1);
 #pragma unroll 1
-  for (int split = item.split; p < end; ++split) {
-    const int split_end = min(split_start(split + 1), end), first = p;
-    Softmax softmax;
-#pragma unroll 1
-    do {
-      const bool more = p + kTile < end;
-      if (more) tile = tile_at(layer, p + kTile);
-      float scores[4] = {}, odd[4] = {};
-#pragma unroll
-      for (int c = 0; c < kHeadMmas / 2; ++c) {
-        const uint4 q = queries[4 * c];
-        mma(scores, keys[2 * c], q.x, q.y);
-        mma(odd, keys[2 * c + 1], q.z, q.w);
-      }
-      if (more) load_operands(keys, tile);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) scores[i] += odd[i];
-      if (end - p < kTile) clear_values_from(end - p, values);
-      softmax.add_tile(scores, {item.position + row_of[0] - p, item.position + row_of[1] - p}, values);
-      if (more) load_operands(values, tile + kHeadMmas * 32);
-    } while ((p += kTile) < split_end);
-
-    softmax.finish();
-#pragma unroll
-    for (int c = 0; c < 2; ++c) {
-      const u32 head = item.kv_head * kQueryGroup + (2 * t + c) % kQueryGroup;
-      if (row_of[c] < item.rows && item.position + row_of[c] >= first)
-        softmax.send(partial_words(launch, item.first_row + row_of[c], head, split), c, layer_tag(layer));
-    }
+  for (int done = 0;; ++done) {
+    attention.score(item);
+    if (next.rows) attention.request_keys(next);
+    sync_block();  // every tile's peaks are there, and the last item's weights have been read
+    attention.weigh(item);
+    sync_block();  // the weights are there, and the peaks have been read
+    attention.mix(item);
+    if (done < kKvAhead) attention.prefetch_next_layer(item);
+    if (!next.rows) break;
+    attention.request_values(next);
+    item = next, next = find_item(launch, item.index + Team().size, batch);
   }
   stamp(launch, layer, kStageAttend, kComputed);
-  __syncwarp();  // the queries have been read, before anything else uses the scratch
-
-  // This warp will start on the same positions in the next layer.
-  if (prefetches && first_item && layer + 1 < kLayers)
-#pragma unroll 1
-    for (int p = start; p < min(end, start + kKvAhead); p += kTile) prefetch(tile_at(layer + 1, p));
+  sync_block();  // the weights have been read, before anything else uses their memory
 }
 
 // Reads q, k and v. Writes the KV cache and the partials.
 INLINE void attend(const Launch& launch, int layer) {
-  const Step& step = shared().step;
   stamp(launch, layer, kStageAttend, kBegin);
-  // Rows go to the last warps first, and items to the first.
-  const u32 warp = uniform_warp_id();
-  const bool stashes = warp == kWarps - 1 && block_stashes();
-  int turn = kWarps - 1 - warp;
-  for (u32 owner = attention_block(); owner < shared().runs.count * kKvHeads; owner += kBlocks) {
-    const Run run = shared().runs.run[owner / kKvHeads];
-    for (; turn < run.rows; turn += kWarps) {
-      KeyValue kv;
-      kv.receive(launch, layer, run.first_row + turn, owner % kKvHeads);
-      if (stashes)
-        kv.stash(layer);
-      else
-        kv.append(launch, layer, run.first_row + turn, owner % kKvHeads);
-    }
-    turn -= run.rows;
-  }
-
-  Item* const items = shared().items[warp];
-  u32 i = 0;
+  u32 kv_head = Team().id;
 #pragma unroll 1
   do {
-    attend_item(launch, layer, items[i], i == 0 && attention_block() < shared().runs.count * kKvHeads,
-                i == 0);
-    if (i > 0) plan_item(launch, items[i].next, items[2]);
-    i = min(i + 1, 2);
-  } while (items[i].rows);
-
-  if (stashes) {  // The tile was read before the block barrier, so it may now be written.
-    KeyValue kv;
-    kv.unstash(layer);
-    kv.append(launch, layer, shared().runs.run[attention_block() / kKvHeads].first_row,
-              attention_block() % kKvHeads);
-  }
-  stamp(launch, layer, kStageAttend, kEnd);
-}
-
-// Reads the partials and writes the output projection's input. A warp merges 32 dimensions of one query: each
-// lane takes the eight of one word, from every eighth split.
-INLINE void merge_splits(const Launch& launch, int layer) {
-  constexpr int kHeld = 4, kParts = kQueryWidth / 32;
-  const Step& step = shared().step;
-  const int g = lane_id() / 4, t = lane_id() % 4;
-  const u32 tag = layer_tag(layer);
-  stamp(launch, layer, kStageMerge, kBegin);
-  for (u32 item = (kWarps - 1 - uniform_warp_id()) * kBlocks + block_id(); item < step.rows * kParts;
-       item += kWarps * kBlocks) {
-    const u32 row = item / kParts, head = item % kParts / (kHeadDim / 32), part = item % (kHeadDim / 32);
-    const u32 holder = part % 2 * 4 + t, dim = head * kHeadDim + holder * (kHeadDim / 8) + part / 2 * 8;
-    const int splits = split_of(step.position[row]) + 1;
-    const uint4* words = partial_words(launch, row, head, g) + part / 2 * 16 + holder;
-    float peak = kNoScore, weight = 0.0f, out[8] = {};
-    const auto raise_peak = [&](float raised) {
-      const float shrink = fast_exp2(peak - raised);
-      peak = raised, weight *= shrink;
-#pragma unroll
-      for (float& x : out) x *= shrink;
-    };
 #pragma unroll 1
-    for (int first = 0; first < splits; first += 8 * kHeld) {
-      uint4 held[kHeld][2];
-      for (Patience<kWaitPartials> patience{launch};; patience.spend()) {
-        u32 stale = 0;
-#pragma unroll
-        for (int i = 0; i < kHeld; ++i) {
-#pragma unroll
-          for (int half = 0; half < 2; ++half) {
-            held[i][half] = {0, 0, __float_as_uint(minus_infinity()), tag};
-            if (first + 8 * i + g < splits)
-              held[i][half] = load_relaxed(words + (first + 8 * i) * (kHeadDim / 4) + 8 * half);
-          }
-        }
-#pragma unroll
-        for (const auto& pair : held) stale |= (pair[0].w ^ tag) | (pair[1].w ^ tag);
-        if (!__any_sync(kAllLanes, stale)) break;
-      }
-      stamp(launch, layer, kStageMerge, kReceived);
-      float raised = peak;
-#pragma unroll
-      for (const auto& pair : held) raised = fmaxf(raised, __uint_as_float(pair[0].z));
-      raise_peak(lanes_max<4>(raised));
-#pragma unroll
-      for (const auto& pair : held) {
-        const float w = fast_exp2(__uint_as_float(pair[0].z) - peak);
-        const half2 values[4] = {pair[0].x, pair[0].y, pair[1].x, pair[1].y};
-        weight += w;
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          out[2 * i] = fmaf(w, first_of(values[i]), out[2 * i]);
-          out[2 * i + 1] = fmaf(w, second_of(values[i]), out[2 * i + 1]);
-        }
-      }
-    }
-    const float s = fast_reciprocal(lanes_sum<4>(weight));
-#pragma unroll
-    for (float& x : out) x = lanes_sum<4>(x) * s;
-    if (g == 0)
-      store_relaxed(launch.workspace->attended + (row * ceil_div(kQueryWidth, kUnitCols) * 32 + dim / 8),
-                    to_word(out, phase_of(layer)));
-  }
-  stamp(launch, layer, kStageMerge, kEnd);
+    for (int batch = 0; batch < kBatches; ++batch) attend_batch(launch, layer, kv_head, batch);
+  } while (kTeams < kKvHeads && (kv_head += kTeams) < kKvHeads);
+  stamp(launch, layer, kStageAttend, kEnd);
 }

@@ -11,41 +11,40 @@ constexpr int kQkvWidth = kQueryWidth + 2 * kKvWidth;
 
 enum MatrixRole { kQuery, kKey, kValue, kOutput, kGate, kUp, kDown, kRoles };
 
-// The rows of one slot in a step: one row when decoding, several in a prefill.
-struct Run {
-  int first_row, rows;
-  int old_splits;  // attention splits that lie wholly before these rows
-  int spans;       // the spans that they make
-  int old_end;     // their work items, summed over this run and those before it
+// Attention takes a step's rows in *batches*, as many at once as shared memory holds the queries of.
+constexpr int kHeadMmas = kHeadDim / 16;
+constexpr int kQueryTiles = min_of(ceil_div(kRows * kQueryGroup, 16), kSharedBytes > 64 * 1024 ? 4 : 2);
+constexpr int kBatchRows = min_of(kRows, 16 * kQueryTiles / kQueryGroup),
+              kBatches = ceil_div(kRows, kBatchRows);
+
+// Consecutive splits that the same rows read. Items are numbered through all of a step's stretches.
+struct Stretch {
+  u32 end;    // the number after that of its last item
+  u32 shift;  // from an item's number to its split's
+  u32 rows;   // a bit for each
 };
 
-// A warp's place among its attention items (splits.cuh).
-struct Cursor {
-  u32 owner;  // run * kKvHeads + KV head
-  u32 fresh, old;
-};
-
-// Where an item finds its newest keys and values.
-enum Source {
-  kOld,       // they were cached by earlier steps
-  kAppended,  // its block caches them first
-  kStashed,   // it patches its one new position in from shared memory, which saves a trip to L2
-};
-
-// Attention over the positions from `start` to `end`. An item with no rows ends a warp's work.
+// One split and the rows that read it. An item with no rows ends a block's work.
 struct alignas(16) Item {
-  int start, end;
-  u32 first_tile;
-  Source source;
-  int first_row, rows, position, slot;
-  u32 kv_head, split;
-  Cursor next;
+  uint4 pages;
+  u32 index, rows;
+  int start;
+  int cached;  // positions that come before those of its rows
 };
 
-struct Runs {
-  int count;
-  u32 span;
-  Run run[kRows];
+// What a block does in attention, in every layer of this step (schedule.cuh).
+struct Schedule {
+  Item first_items[kBatches][2];
+  Stretch stretches[32];
+  u32 newest_page[kRows];
+  u32 first_task[kBatches + 1];
+  u8 tasks[kRows * (kQueryGroup + 2)];  // the head vectors that it needs, as row << 4 | vector
+};
+
+struct AttentionScratch {
+  uint4 queries[kQueryTiles][kHeadMmas][32], weights[kQueryTiles][kWarps][32];
+  float peaks[16 * kQueryTiles][kWarps];
+  half2 newest[kRows][2][kHeadPairs];  // each row's key and value
 };
 
 // Positions on the tape are byte counts since the launch began. They wrap, so compare them by signed
@@ -57,25 +56,23 @@ struct Feed {
   u32 finished, held;
 };
 
-// Private to a warp until a block barrier.
-union WarpScratch {
-  float4 sums[kPassTiles][kColumnGroups][32];     // its share of each output tile
-  alignas(16) half2 queries[8][kHeadPairs + 16];  // padded against bank conflicts
+// A warp's share of each output tile.
+struct WarpScratch {
+  float4 sums[kPassTiles][kColumnGroups][32];
 };
 
 struct Working {
   union {
     WarpScratch warp[kWarps];
+    AttentionScratch attention;
     Selection selection;
   };
   alignas(16) float squares[kRows][kWarps];  // each warp's share of a row's sum of squares
   Sampler sampler;
   u32 matrices[kLayers * kRoles + 1];
-  Item items[kWarps][3];                      // the first two of the step, and any later one
-  alignas(16) half2 stash[2][2][kHeadPairs];  // a new key and value; layers alternate
   Feed feed;
   Step step;
-  Runs runs;
+  Schedule schedule;
 };
 
 constexpr int kRingChunks = (kSharedBytes - sizeof(Working) - kLargestUnit) / kChunkBytes;

@@ -27,8 +27,6 @@ INLINE uint4 apply(const Doctor& job, Probe probe, const uint4* in) {
       mma(c, a, b.x, b.y);
       return {bits(c[0]), bits(c[1]), bits(c[2]), bits(c[3])};
     }
-    case kProbeTranspose:
-      return {transpose(a.x), 0, 0, 0};
     case kProbeShuffles:
       return {lanes_sum(a.x), lanes_max<4>(a.y), running_sum(a.z), u32(count_lanes(a.w & 1))};
     case kProbeLoads: {

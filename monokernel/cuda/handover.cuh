@@ -94,87 +94,178 @@ struct Inbox {
   u32 writes;
 };
 
-// The B operands for `Units` units, a block's width apart. Column g of column group c is row 8c + g.
+// Where the word with a row's inputs from 8 * `word` on lies in a buffer, and the sum of squares of its
+// `tile`.
+template <int Cols>
+INLINE u32 word_index(u32 row, u32 word) {
+  return kRowsInner ? (word / 4 * 16 + row) * 4 + word % 4 : row * ceil_div(Cols, kUnitCols) * 32 + word;
+}
+INLINE u32 square_index(u32 row, u32 tile) { return row * ceil_div(kHidden, kUnitCols) * kTile + tile; }
+
+// The lanes of one warp, over `Units` units of an input that lie a block's width apart. Column g of column
+// group c is row 8c + g.
+template <int Units, int Cols>
+struct Slice {
+  static constexpr int kUnits = ceil_div(Cols, kUnitCols);
+  int first, rows = shared().step.rows;
+
+  INLINE int row(int c) const { return 8 * c + lane_id() / 4; }
+  INLINE int unit(int u) const { return first + u * kWarps; }
+  INLINE bool has(int u) const { return kUnits % (Units * kWarps) == 0 || unit(u) < kUnits; }
+  INLINE bool live(int u, int c) const { return row(c) < rows && has(u); }
+  INLINE bool inside(int u, int col) const {
+    return Cols % kUnitCols == 0 || unit(u) * kUnitCols + col < Cols;
+  }
+};
+
+template <int Units, class Use>
+INLINE void each_unit(Use use) {
+#pragma unroll
+  for (int i = 0; i < Units * kColumnGroups; ++i) use(i / kColumnGroups, i % kColumnGroups);
+}
+
+// The tiles' sums of squares that go with a warp's operands. Many blocks write to each of their cache lines,
+// so they are asked for only once the operands have come, and checked after the product.
+template <int Units>
+struct Squares {
+  uint4 sums[Units][kColumnGroups] = {};
+
+  template <int Cols, bool Normed>
+  INLINE void request(const Inbox<Cols, Normed>& inbox, int first) {
+    const Slice<Units, Cols> slice{first};
+    each_unit<Normed * Units>([&](int u, int c) {
+      if (slice.live(u, c))
+        sums[u][c] = load_relaxed_four(inbox.squares +
+                                       square_index(slice.row(c), slice.unit(u) * kTile + lane_id() % 4 * 4));
+    });
+  }
+
+  // Adds this lane's part of them to `totals`.
+  template <int Cols, bool Normed>
+  INLINE void add(const Launch& launch, const Inbox<Cols, Normed>& inbox, int first,
+                  float (&totals)[kColumnGroups]) {
+    if constexpr (!Normed) return;
+    const Slice<Units, Cols> slice{first};
+    for (Patience<kWaitActivations> patience{launch};; patience.spend(), request(inbox, first)) {
+      u32 stale = 0;
+      each_unit<Units>([&](int u, int c) {
+        const auto check = [&](u32 sum, int tile) {
+          stale |= xor_three(
+              sum, 0,
+              slice.live(u, c) && slice.inside(u, (lane_id() % 4 * 4 + tile) * kTile) ? inbox.phase : 0);
+        };
+        check(sums[u][c].x, 0), check(sums[u][c].y, 1), check(sums[u][c].z, 2), check(sums[u][c].w, 3);
+      });
+      if (!kTagged || !__any_sync(kAllLanes, stale & kPhaseBit)) break;
+    }
+    each_unit<Units>([&](int u, int c) {
+      const uint4 s = sums[u][c];
+      totals[c] +=
+          (__uint_as_float(s.x) + __uint_as_float(s.y)) + (__uint_as_float(s.z) + __uint_as_float(s.w));
+    });
+  }
+};
+
+// The B operands for a slice.
 template <int Units>
 struct Operands {
   uint4 x[Units][kColumnGroups][kGroups];
   // Two bits for each unit and column group: whether the columns 2t and 2t + 1 are divided by kWideFactor.
   u32 wide;
 
-  // Waits for the units from `first` on, and adds this lane's part of their squares to `squares`.
+  // Waits for the units from `first` on.
   template <int Cols, bool Normed>
-  INLINE void receive(const Launch& launch, const Inbox<Cols, Normed>& inbox, int first,
-                      float (&squares)[kColumnGroups]) {
-    constexpr int kUnits = Inbox<Cols, Normed>::kUnits;
-    const int rows = shared().step.rows, lane = lane_id(), t = lane % 4;
+  INLINE void receive(const Launch& launch, const Inbox<Cols, Normed>& inbox, int first) {
+    const Slice<Units, Cols> slice{first};
+    constexpr bool kGathers = kGather && kRows == 8 && slice.kUnits <= Units * kWarps;
+    const bool gathers = kGathers && __all_sync(kAllLanes, slice.rows == 1);
     Patience<kWaitActivations> patience{launch};
     if (kTagged && kAnnounce && inbox.channel != kNoChannel) {
       if (first < kWarps) await_announcement<Cols / kTile>(launch, inbox.channel, inbox.writes);
-    } else if (kTagged && rows >= kScoutRows && first < min_of(kUnits, kWarps)) {
+    } else if (kTagged && slice.rows >= kScoutRows && first < min_of(slice.kUnits, kWarps)) {
       // Polling everything would crowd out the stores that it waits for. Watch one word until it arrives.
-      const uint4* word = inbox.words + (rows - 1) * kUnits * 32 + first * 32;
+      const uint4* word = inbox.words + word_index<Cols>(slice.rows - 1, first * 32);
       while ((message_of(load_relaxed(word)) ^ inbox.phase) & kPhaseBit) patience.spend();
     }
+    if (gathers) return gather(launch, inbox, slice);
 
-    u32 flags;
-    uint4 sums[Units][kColumnGroups] = {};
-    each([&](int u, int c) {
+    u32 stale;
+    each_unit<Units>([&](int u, int c) {
 #pragma unroll
       for (uint4& word : x[u][c]) word = {};
     });
-    const auto row = [&](int c) { return 8 * c + lane / 4; };
-    const auto unit = [&](int u) { return first + u * kWarps; };
-    const auto live = [&](int u, int c) {
-      return row(c) < rows && (kUnits % (Units * kWarps) == 0 || unit(u) < kUnits);
-    };
-    const auto inside = [&](int u, int col) {
-      return Cols % kUnitCols == 0 || unit(u) * kUnitCols + col < Cols;
-    };
     for (;; patience.spend()) {
-      each([&](int u, int c) {
-        if (!live(u, c)) return;
-        const u32 at = (row(c) * kUnits + unit(u)) * 32;
+      each_unit<Units>([&](int u, int c) {
+        if (!slice.live(u, c)) return;
+        const uint4* words = inbox.words + word_index<Cols>(slice.row(c), slice.unit(u) * 32 + lane_id() % 4);
 #pragma unroll
         for (int group = 0; group < kGroups; ++group)
-          if (inside(u, group * 32)) x[u][c][group] = load_relaxed(inbox.words + at + t + group * 4);
-        if constexpr (Normed) sums[u][c] = load_relaxed_four(inbox.squares + at / 2 + t * 4);
+          if (slice.inside(u, group * 32))
+            x[u][c][group] = load_relaxed(words + word_index<Cols>(0, group * 4));
       });
-      u32 stale = flags = 0;
-      each([&](int u, int c) {
-        const u32 phase = live(u, c) ? inbox.phase : 0;
+      stale = 0;
+      each_unit<Units>([&](int u, int c) {
+        const u32 phase = slice.live(u, c) ? inbox.phase : 0;
 #pragma unroll
         for (int group = 0; group < kGroups; ++group)
-          flags |= xor_three(x[u][c][group].x, x[u][c][group].y, inside(u, group * 32) ? phase : 0);
-        if constexpr (Normed) {
-          const auto check = [&](u32 sum, int tile) {
-            stale |= xor_three(sum, 0, inside(u, (t * 4 + tile) * kTile) ? phase : 0);
-          };
-          check(sums[u][c].x, 0), check(sums[u][c].y, 1), check(sums[u][c].z, 2), check(sums[u][c].w, 3);
-        }
+          stale |= xor_three(x[u][c][group].x, x[u][c][group].y, slice.inside(u, group * 32) ? phase : 0);
       });
-      if (!kTagged || !__any_sync(kAllLanes, (flags | stale) & kPhaseBit)) break;
+      if (!kTagged || !__any_sync(kAllLanes, stale & kPhaseBit)) break;
       if constexpr (kPollPause) sleep_ns(kPollPause);
     }
+    settle(stale);
+  }
 
+  // With one row, each lane polls one word of a unit, and only until it has come.
+  template <int Cols, bool Normed>
+  INLINE void gather(const Launch& launch, const Inbox<Cols, Normed>& inbox,
+                     const Slice<Units, Cols>& slice) {
+    uint4 words[Units] = {};
+    bool missing[Units];
+#pragma unroll
+    for (int u = 0; u < Units; ++u) missing[u] = slice.has(u) && slice.inside(u, 8 * lane_id());
+    for (Patience<kWaitActivations> patience{launch};; patience.spend()) {
+      bool stale = false;
+#pragma unroll
+      for (int u = 0; u < Units; ++u)
+        if (missing[u])
+          words[u] = load_relaxed(inbox.words + word_index<Cols>(0, slice.unit(u) * 32 + lane_id()));
+#pragma unroll
+      for (int u = 0; u < Units; ++u) stale |= missing[u] &= (message_of(words[u]) ^ inbox.phase) & kPhaseBit;
+      if (!kTagged || !__any_sync(kAllLanes, stale)) break;
+      if constexpr (kPollPause) sleep_ns(kPollPause);
+    }
+    spread(words);
+  }
+
+  // Takes one row, of which each lane has one word of each unit. It passes through the memory of this warp's
+  // sums.
+  INLINE void spread(const uint4 (&words)[Units]) {
+    constexpr int kRoom = min_of(Units, kPassTiles);
+    uint4* const scratch = reinterpret_cast<uint4*>(&shared().warp[warp_id()]) + lane_id();
+    u32 messages = 0;
+#pragma unroll
+    for (int first = 0; first < Units; first += kRoom) {
+#pragma unroll
+      for (int u = first; u < min_of(Units, first + kRoom); ++u)
+        scratch[(u - first) * 32] = words[u], messages |= message_of(words[u]);
+      __syncwarp();  // before lanes 0 to 3, which hold the row, read them
+#pragma unroll
+      for (int i = first * kGroups; i < min_of(Units, first + kRoom) * kGroups; ++i)
+        x[i / kGroups][0][i % kGroups] = lane_id() < 4 ? scratch[4 * i - first * 32] : uint4{};
+      __syncwarp();  // and those reads before the next writes
+    }
+    settle(messages);
+  }
+
+  // `messages` is the OR of those in this lane's words.
+  INLINE void settle(u32 messages) {
     wide = 0;
-    if (__builtin_expect(__any_sync(kAllLanes, flags & kWideBit), 0))
-      each([&](int u, int c) { wide |= widen(x[u][c]) << 2 * (u * kColumnGroups + c); });
-    each([&](int u, int c) {
-      if constexpr (Normed) {
-        const uint4 s = sums[u][c];
-        squares[c] +=
-            (__uint_as_float(s.x) + __uint_as_float(s.y)) + (__uint_as_float(s.z) + __uint_as_float(s.w));
-      }
-    });
+    if (__builtin_expect(__any_sync(kAllLanes, messages & kWideBit), 0))
+      each_unit<Units>([&](int u, int c) { wide |= widen(x[u][c]) << 2 * (u * kColumnGroups + c); });
   }
 
  private:
-  template <class Use>
-  static INLINE void each(Use use) {
-#pragma unroll
-    for (int i = 0; i < Units * kColumnGroups; ++i) use(i / kColumnGroups, i % kColumnGroups);
-  }
-
   // Brings all of a row's words in this unit to the scale of its wide ones. Returns the two bits of `wide`.
   static INLINE u32 widen(uint4 (&words)[kGroups]) {
     u32 flags = 0;
@@ -192,3 +283,10 @@ struct Operands {
     return is_wide(lane_id() % 4 * 2) | is_wide(lane_id() % 4 * 2 + 1) << 1;
   }
 };
+
+// An inbox may overload this.
+template <int Units, int Cols, bool Normed>
+INLINE void receive(Operands<Units>& operands, const Launch& launch, const Inbox<Cols, Normed>& inbox,
+                    int first) {
+  operands.receive(launch, inbox, first);
+}

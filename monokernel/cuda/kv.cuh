@@ -1,149 +1,130 @@
-// The paged KV cache, and the finishing of q and k: RMSNorm over the head, then RoPE.
+// The paged KV cache.
 //
-//   cache[layer][page][kv head][tile of 16 positions][K, V][mma][lane], 16 bytes each
+//   cache[layer][page][kv head][tile of 16 positions]: keys, values, then for q8 their scales
 //
-// Both halves of a tile are stored as mma A operands. K's rows are positions; V's rows are dimensions.
+// Keys and values are stored as mma B operands, in *words* of four registers. With g = lane / 4, t = lane % 4
+// and a *pair* for two adjacent dimensions:
+//
+//   key word [c][m][lane]   position 8m + g; pairs 16c + 4t to 16c + 4t + 3
+//   value word [j][lane]    pair 8j + g; for each of its dimensions, positions 2t, 2t + 1, 2t + 8 and 2t + 9
+//
+// q8 stores a byte for each f16, as 128 + round(x / scale), with an f16 scale for every 16 pairs. The two key
+// words [c] then share 16 bytes. Key scales are [g][c][m], and value scales [j / 2][t][position].
 #pragma once
 #include "handover.cuh"
 
-constexpr int kHeadMmas = kHeadDim / 16;
-constexpr int kKvTileWords = 2 * kHeadMmas * 32;  // of 16 bytes
 constexpr int kLanePairs = kHeadPairs / 32;  // a warp holds a head vector with pair lane + 32 i in each lane
+constexpr int kValuesAt = kTile * kHeadDim * (kQ8 ? 1 : 2), kScalesBytes = kQ8 ? kHeadDim : 0;
+constexpr int kKeyScalesAt = 2 * kValuesAt, kValueScalesAt = kKeyScalesAt + kScalesBytes;
+constexpr int kKvTileBytes = kValueScalesAt + kScalesBytes, kPageTiles = kPageSize / kTile;
 
-// Within a layer.
-INLINE u32 kv_tile_index(const Launch& launch, u32 slot, u32 kv_head, u32 position) {
-  const u32 page = __ldg(launch.page_table + (slot * launch.pages_per_slot + position / kPageSize));
-  return (page * kKvHeads + kv_head) * (kPageSize / kTile) + position % kPageSize / kTile;
+// One KV head's tiles in one layer.
+struct HeadCache {
+  u8* first;
+
+  INLINE HeadCache(const Launch& launch, u32 layer, u32 kv_head)
+      : first(reinterpret_cast<u8*>(launch.kv) +
+              u64(layer * launch.pages * kKvHeads + kv_head) * (kPageTiles * kKvTileBytes)) {}
+
+  // `tile` counts from the start of the page, or of any earlier page.
+  INLINE u8* at(u32 page, u32 tile) const {
+    return first + u64(page * (kKvHeads * kPageTiles) + tile % kPageTiles) * kKvTileBytes;
+  }
+};
+
+// 0x6400 + x is the f16 1024 + x.
+INLINE half2 from_q8(u32 codes, int half, half2 scales) {
+  return half2_mul(half2_sub(__byte_perm(codes, 0x64646464, half ? 0x4342 : 0x4140), 0x64806480), scales);
+}
+INLINE uint4 from_q8(u32 first, u32 second, half2 even_scales, half2 odd_scales) {
+  return {from_q8(first, 0, even_scales), from_q8(first, 1, odd_scales), from_q8(second, 0, even_scales),
+          from_q8(second, 1, odd_scales)};
 }
 
-INLINE uint4* kv_tile(const Launch& launch, u32 layer, u32 index) {
-  return launch.kv + u64(layer * launch.pages * (kKvHeads * kPageSize / kTile) + index) * kKvTileWords;
-}
+// One pair of a new key or value. The whole warp builds these together.
+struct CachedPair {
+  half2 value;  // as later steps will read it
+  u32 codes, scale;
 
-// `Count` head vectors of one row, fresh from the QKV projection.
-template <int Count>
-struct HeadVectors {
-  float2 x[Count][kLanePairs];
+  INLINE explicit CachedPair(float2 x) {
+    if constexpr (kQ8) {
+      // Compared as integers, a NaN is the largest, and survives in the scale.
+      const u32 peak = lanes_max<1, 16>(max(__float_as_uint(x.x) << 1, __float_as_uint(x.y) << 1)) >> 1;
+      scale = both_first(to_half2(__uint_as_float(peak) * (1.0f / 127), 0.0f));
+      const float inverse = scale ? fast_reciprocal(first_of(scale)) : 0.0f;
+      const auto code = [&](float v) { return 128 + max(-127, min(127, __float2int_rn(v * inverse))); };
+      codes = code(x.x) | code(x.y) << 8;
+      value = from_q8(codes, 0, scale);
+    } else {
+      value = to_half2(x.x, x.y);
+    }
+  }
 
-  // Waits for the heads `first`, `first + stride` and so on, counting through Q, K and V.
-  INLINE void receive(const Launch& launch, int layer, int row, int first, int stride) {
-    const u64* words = launch.workspace->qkv + (row * kQkvWidth + first * kHeadDim + 2 * lane_id());
-    const u32 tag = layer_tag(layer);
-    for (Patience<kWaitQkv> patience{launch};; patience.spend()) {
-      u32 stale = 0;
-#pragma unroll
-      for (int v = 0; v < Count; ++v) {
-#pragma unroll
-        for (int i = 0; i < kLanePairs; ++i) {
-          const ulonglong2 pair = load_relaxed_two(words + v * stride * kHeadDim + 64 * i);
-          x[v][i] = {__uint_as_float(u32(pair.x)), __uint_as_float(u32(pair.y))};
-          stale |= (u32(pair.x >> 32) ^ tag) | (u32(pair.y >> 32) ^ tag);
-        }
-      }
-      if (!kTagged || !__any_sync(kAllLanes, stale)) return;
+  INLINE void store_key(u8* tile, u32 position, u32 pair) const {
+    const u32 c = pair / 16, m = position / 8 % 2, g = position % 8, lane = 4 * g + pair / 4 % 4;
+    if constexpr (kQ8) {
+      reinterpret_cast<u16*>(tile)[(c * 32 + lane) * 8 + m * 4 + pair % 4] = codes;
+      if (pair % 16 == 0) reinterpret_cast<u16*>(tile + kKeyScalesAt)[g * kHeadMmas + 2 * c + m] = scale;
+    } else {
+      reinterpret_cast<half2*>(tile)[((2 * c + m) * 32 + lane) * 4 + pair % 4] = value;
+    }
+  }
+
+  INLINE void store_value(u8* tile, u32 position, u32 pair) const {
+    const u32 t = position % 8 / 2, place = position / 8 % 2 * 2 + position % 2;
+    const u32 at = (pair * 4 + t) * 8 + place;
+    if constexpr (kQ8) {
+      tile[kValuesAt + at] = codes, tile[kValuesAt + at + 4] = codes >> 8;
+      if (pair % 16 == 0)
+        reinterpret_cast<u16*>(tile + kValueScalesAt)[(pair / 16 * 4 + t) * 4 + place] = scale;
+    } else {
+      u16* halves = reinterpret_cast<u16*>(tile + kValuesAt);
+      halves[at] = value, halves[at + 4] = value >> 16;
     }
   }
 };
 
-// What turns a raw query (0) or key (1) at one position into its final form. Build it before waiting for the
-// vector.
-struct Rotation {
-  float2 turn[kLanePairs], weight[kLanePairs];
+// A tile's keys, on their way into one warp's registers. Without a `load` they are zero.
+struct StoredKeys {
+  uint4 raw[kValuesAt / 512] = {}, scales = {};
 
-  INLINE Rotation(const Launch& launch, int layer, int which, int position) {
+  INLINE void load(const u8* tile) {
 #pragma unroll
-    for (int i = 0; i < kLanePairs; ++i) {
-      const int pair = lane_id() + 32 * i;
-      turn[i] = load_now(launch.rope + u64(position) * kHeadPairs + pair);
-      weight[i] = kQkNorm ? load_now(launch.head_norms + (2 * layer + which) * kHeadPairs + pair)
-                          : float2{1.0f, 1.0f};
+    for (int i = 0; i < kValuesAt / 512; ++i)
+      raw[i] = load_now(reinterpret_cast<const uint4*>(tile) + i * 32 + lane_id());
+    if constexpr (kQ8 && kHeadDim == 128) {
+      scales = load_now(reinterpret_cast<const uint4*>(tile + kKeyScalesAt) + lane_id() / 4);
+    } else if constexpr (kQ8) {
+      const uint2 two = load_now(reinterpret_cast<const uint2*>(tile + kKeyScalesAt) + lane_id() / 4);
+      scales = {two.x, two.y, 0, 0};
     }
   }
 
-  INLINE void apply(const float2 (&x)[kLanePairs], float factor, half2 (&rotated)[kLanePairs]) const {
-    if constexpr (kQkNorm) {
-      float squares = 0.0f;
-#pragma unroll
-      for (const float2& p : x) squares += fmaf(p.x, p.x, p.y * p.y);
-      factor *= fast_rsqrt(fmaf(lanes_sum(squares), 1.0f / kHeadDim, kRmsEps));
-    }
-#pragma unroll
-    for (int i = 0; i < kLanePairs; ++i) {
-      const float a = x[i].x * weight[i].x, b = x[i].y * weight[i].y;
-      rotated[i] =
-          to_half2(fmaf(a, turn[i].x, -b * turn[i].y) * factor, fmaf(a, turn[i].y, b * turn[i].x) * factor);
+  INLINE uint4 word(int c, int m) const {
+    if constexpr (kQ8) {
+      const half2 both = c == 0 ? scales.x : c == 1 ? scales.y : c == 2 ? scales.z : scales.w;
+      const half2 scale = m ? both_second(both) : both_first(both);
+      return from_q8(m ? raw[c].z : raw[c].x, m ? raw[c].w : raw[c].y, scale, scale);
+    } else {
+      return raw[2 * c + m];
     }
   }
 };
 
-// One row's key and value for one head. The lane t of an mma takes pairs 16c + 4t to 16c + 4t + 3 of a key,
-// for its mmas 2c and 2c + 1, and the lane g takes dimensions g * kHeadDim / 8 onward of a value, two for
-// each mma.
-struct KeyValue {
-  half2 key[kLanePairs], value[kLanePairs];
+// Likewise, a tile's value word j.
+struct StoredValues {
+  uint4 raw = {};
 
-  INLINE void receive(const Launch& launch, int layer, int row, int kv_head) {
-    const Rotation rotation(launch, layer, 1, shared().step.position[row]);
-    HeadVectors<2> raw;
-    raw.receive(launch, layer, row, kHeads + kv_head, kKvHeads);
-    rotation.apply(raw.x[0], 1.0f, key);
-#pragma unroll
-    for (int i = 0; i < kLanePairs; ++i) value[i] = to_half2(raw.x[1][i].x, raw.x[1][i].y);
-  }
-
-  INLINE void append(const Launch& launch, int layer, int row, int kv_head) const {
-    const Step& step = shared().step;
-    const u32 position = step.position[row], p = position % kTile;
-    uint4* tile = kv_tile(launch, layer, kv_tile_index(launch, step.slot[row], kv_head, position));
-#pragma unroll
-    for (int i = 0; i < kLanePairs; ++i) {
-      const u32 pair = lane_id() + 32 * i;
-      uint4* k = tile + (pair / 16 * 2 + pair / 2 % 2) * 32 + p % 8 * 4 + pair / 4 % 4;
-      reinterpret_cast<half2*>(k)[pair % 2 * 2 + p / 8] = key[i];
-      uint4* v = tile + (kHeadMmas + pair % kHeadMmas) * 32 + pair / kHeadMmas * 4 + p % 8 / 2;
-      reinterpret_cast<u16*>(v)[p / 8 * 4 + p % 2] = u16(value[i]);
-      reinterpret_cast<u16*>(v)[p / 8 * 4 + p % 2 + 2] = u16(value[i] >> 16);
+  INLINE void load(const u8* tile, u32 j) {
+    if constexpr (kQ8) {
+      const uint2 codes = load_now(reinterpret_cast<const uint2*>(tile + kValuesAt) + j * 32 + lane_id());
+      const uint2 scales =
+          load_now(reinterpret_cast<const uint2*>(tile + kValueScalesAt) + j / 2 * 4 + lane_id() % 4);
+      raw = {codes.x, codes.y, scales.x, scales.y};
+    } else {
+      raw = load_now(reinterpret_cast<const uint4*>(tile + kValuesAt) + j * 32 + lane_id());
     }
   }
 
-  INLINE void stash(int layer) const {
-#pragma unroll
-    for (int i = 0; i < kLanePairs; ++i) stashed(layer, 0, i) = key[i], stashed(layer, 1, i) = value[i];
-  }
-  INLINE void unstash(int layer) {
-#pragma unroll
-    for (int i = 0; i < kLanePairs; ++i) key[i] = stashed(layer, 0, i), value[i] = stashed(layer, 1, i);
-  }
-
- private:
-  static INLINE half2& stashed(int layer, int which, int i) {
-    return shared().stash[layer & 1][which][lane_id() + 32 * i];
-  }
+  INLINE uint4 word() const { return kQ8 ? from_q8(raw.x, raw.y, raw.z, raw.w) : raw; }
 };
-
-// Puts the stashed key and value at position p of a tile that is in registers, just as `append` would.
-INLINE void patch_tile(int layer, u32 p, uint4 (&keys)[kHeadMmas], uint4 (&values)[kHeadMmas]) {
-  const u32 g = lane_id() / 4, t = lane_id() % 4;
-  const auto& stash = shared().stash[layer & 1];
-#pragma unroll
-  for (int c = 0; c < kHeadMmas / 2; ++c) {
-    const uint4 k = reinterpret_cast<const uint4*>(stash[0])[4 * c + t];
-    uint4 &a = keys[2 * c], &b = keys[2 * c + 1];
-    const bool low = p == g, high = p == g + 8;
-    a = {low ? k.x : a.x, high ? k.x : a.y, low ? k.y : a.z, high ? k.y : a.w};
-    b = {low ? k.z : b.x, high ? k.z : b.y, low ? k.w : b.z, high ? k.w : b.w};
-  }
-  // Selectors that keep a register, or replace one half of it with the first or the second half of another.
-  const auto selector = [&](u32 first, u32 half) {
-    return p == first ? 0x3200 | half : p == first + 1 ? half << 8 | 0x10 : 0x3210;
-  };
-  const uint4 s = {selector(2 * t, 0x54), selector(2 * t, 0x76), selector(2 * t + 8, 0x54),
-                   selector(2 * t + 8, 0x76)};
-#pragma unroll
-  for (int j = 0; j < kHeadMmas; ++j) {
-    const half2 v = stash[1][g * kHeadMmas + j];
-    uint4& a = values[j];
-    a = {__byte_perm(a.x, v, s.x), __byte_perm(a.y, v, s.y), __byte_perm(a.z, v, s.z),
-         __byte_perm(a.w, v, s.w)};
-  }
-}

@@ -59,14 +59,6 @@ INLINE void multiply(Weights&& decoder, u32 entry, const uint4 (&x)[kColumnGroup
   }
 }
 
-template <int Count, class Read>
-INLINE float tree_sum(Read read, int first = 0) {
-  if constexpr (Count == 1)
-    return read(first);
-  else
-    return tree_sum<Count / 2>(read, first) + tree_sum<Count - Count / 2>(read, first + Count / 2);
-}
-
 constexpr int largest_unit(u32 types, int type = 0) {
   return types >> type ? max_of(types >> type & 1 ? kUnitBytes[type] : 0, largest_unit(types, type + 1)) : 0;
 }
@@ -130,13 +122,16 @@ INLINE void project(const Launch& launch, Tape& tape, const Projection& p) {
   // An input that fits in registers is received once. A longer one is received again for each pass.
   Operands<kHeld> operands;
   float squares[kColumnGroups] = {};
-  if constexpr (kRounds == kHeld) operands.receive(launch, p.inbox(), warp, squares);
+  Squares<kHeld> parts;
+  if constexpr (kRounds == kHeld) receive(operands, launch, p.inbox(), warp), parts.request(p.inbox(), warp);
 #pragma unroll 1
   for (u32 first = 0; first < (kOnePass ? 1 : tiles); first += kPass) {
     const u32 count = kPass == 1 ? 1 : min(kPass, tiles - first);
 #pragma unroll 1
     for (int base = 0; base < kRounds; base += kHeld) {
-      if constexpr (kRounds > kHeld) operands.receive(launch, p.inbox(), base * kWarps + warp, squares);
+      const int first_unit = base * kWarps + warp;
+      if constexpr (kRounds > kHeld)
+        receive(operands, launch, p.inbox(), first_unit), parts = {}, parts.request(p.inbox(), first_unit);
       if (first == 0 && base == 0) stamp(launch, p.layer, Projection::kStage, kReceived);
 #pragma unroll
       for (int held = 0; held < kHeld; ++held) {
@@ -167,6 +162,7 @@ INLINE void project(const Launch& launch, Tape& tape, const Projection& p) {
 #pragma unroll 1
         for (u32 tile = kEarly; tile < count; ++tile) multiply_tile(tile, false);
       }
+      if (first == 0) parts.add(launch, p.inbox(), first_unit, squares);
     }
     if (In::kNormed && first == 0) {
 #pragma unroll

@@ -138,9 +138,10 @@ INLINE float fast_rsqrt(float x) {
 
 // C[16x8] += A[16x16] B[16x8]. With g = lane / 4 and t = lane % 4, a lane holds
 //
-//   a.x = A[g][2t, 2t+1]      a.z = A[g][2t+8, 2t+9]      b0 = B[2t, 2t+1][g]      c[0], c[1] = C[g][2t,
-//   2t+1] a.y = A[g+8][2t, 2t+1]    a.w = A[g+8][2t+8, 2t+9]    b1 = B[2t+8, 2t+9][g]    c[2], c[3] =
-//   C[g+8][2t, 2t+1]
+//   a.x = A[g][2t, 2t+1]      a.z = A[g][2t+8, 2t+9]      b0 = B[2t, 2t+1][g]
+//   a.y = A[g+8][2t, 2t+1]    a.w = A[g+8][2t+8, 2t+9]    b1 = B[2t+8, 2t+9][g]
+//
+//   c[0], c[1] = C[g][2t, 2t+1]    c[2], c[3] = C[g+8][2t, 2t+1]
 INLINE void mma(float (&c)[4], uint4 a, half2 b0, half2 b1) {
 #if __CUDA_ARCH__ >= 800 && !defined(TURING_MMA)
   asm volatile(
@@ -155,12 +156,6 @@ INLINE void mma(float (&c)[4], uint4 a, half2 b0, half2 b1) {
       : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
 #endif
-}
-
-// From M[g][2t, 2t+1] of an 8x8 matrix to M[2t, 2t+1][g].
-INLINE half2 transpose(half2 m) {
-  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(m));
-  return m;
 }
 
 // ---- Global memory ----
@@ -194,6 +189,11 @@ INLINE uint4 load_now(const uint4* p) {
                : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
                : "l"(p)
                : "memory");
+  return v;
+}
+INLINE uint2 load_now(const uint2* p) {
+  uint2 v;
+  asm volatile("ld.global.v2.b32 {%0,%1}, [%2];" : "=r"(v.x), "=r"(v.y) : "l"(p) : "memory");
   return v;
 }
 INLINE float2 load_now(const float2* p) {

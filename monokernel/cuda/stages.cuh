@@ -1,5 +1,6 @@
 // The embedding and a layer's four projections: what each reads, and what it does with its sums.
 #pragma once
+#include "merge.cuh"
 #include "project.cuh"
 
 constexpr float kLog2E = 1.4426950408889634f;
@@ -14,7 +15,7 @@ struct Place {
 // The word of a `Cols` wide input that this lane sends, if it holds the first of eight outputs.
 template <int Cols>
 INLINE Place word_place(const Output& out) {
-  return {out.live && out.place() % 8 == 0, out.row * ceil_div(Cols, kUnitCols) * 32 + out.index() / 8};
+  return {out.live && out.place() % 8 == 0, word_index<Cols>(out.row, out.index() / 8)};
 }
 
 INLINE void send_tile(uint4* words, Place word, float value, u32 phase) {
@@ -52,7 +53,10 @@ struct NormedInput {
     const u32 phase = phase_of(norm / 2);
     const float x = to.x + added, square = lanes_sum<1, kTile>(x * x);
     send_tile(stream().words, to.word, x * to.weight, phase);
-    if (to.word && to.word.index % 2 == 0) send_square(stream().squares + to.word.index / 2, square, phase);
+    if (to.word && to.word.index % 2 == 0)
+      send_square(
+          stream().squares + square_index(to.residual.index / kHidden, to.residual.index % kHidden / kTile),
+          square, phase);
     if (to.residual) launch.workspace->residual[to.residual.index] = x;
   }
 };
@@ -105,7 +109,7 @@ struct Qkv {
 };
 
 // x += W input, for the output projection and the down projection.
-template <Stage Name, MatrixRole Role, u32 Types, int Cols>
+template <Stage Name, MatrixRole Role, u32 Types>
 struct Residual {
   static constexpr Stage kStage = Name;
   static constexpr u32 kTypes = Types;
@@ -114,9 +118,11 @@ struct Residual {
   int layer;
 
   INLINE NormedInput next() const { return {launch, 2u * layer + (Role == kOutput ? 1 : 2)}; }
-  INLINE Inbox<Cols, false> inbox() const {
-    return {Role == kOutput ? launch.workspace->attended : launch.workspace->gated, nullptr, phase_of(layer),
-            Role == kOutput ? kNoChannel : kToDown, layer + 1u};
+  INLINE auto inbox() const {
+    if constexpr (Role == kOutput)
+      return Attended{{launch.workspace->attended, nullptr, phase_of(layer), kNoChannel, 0}, layer};
+    else
+      return Inbox<kFfn, false>{launch.workspace->gated, nullptr, phase_of(layer), kToDown, layer + 1u};
   }
   INLINE u32 matrix(u32, u32) const { return layer * kRoles + Role; }
   INLINE auto prepare(const Output& out) const { return next().prepare(out, true); }
@@ -124,8 +130,8 @@ struct Residual {
     next().send(to, sums[0]);
   }
 };
-using AttentionOutput = Residual<kStageOutput, kOutput, kOutputTypes, kQueryWidth>;
-using Down = Residual<kStageDown, kDown, kDownTypes, kFfn>;
+using AttentionOutput = Residual<kStageOutput, kOutput, kOutputTypes>;
+using Down = Residual<kStageDown, kDown, kDownTypes>;
 
 // silu(W_gate rmsnorm(x)) * W_up rmsnorm(x).
 struct GateUp {

@@ -17,6 +17,12 @@ INLINE T lanes_max(T x) {
   return x;
 }
 
+INLINE u32 lanes_or(u32 x) {
+#pragma unroll
+  for (int bit = 1; bit < 32; bit *= 2) x |= __shfl_xor_sync(kAllLanes, x, bit);
+  return x;
+}
+
 // The sum over this lane and those below it.
 template <class T>
 INLINE T running_sum(T x) {
@@ -26,6 +32,15 @@ INLINE T running_sum(T x) {
     if (lane_id() >= distance) x += below;
   }
   return x;
+}
+
+// Within one lane, in the order of `lanes_sum`.
+template <int Count, class Read>
+INLINE float tree_sum(Read read, int first = 0) {
+  if constexpr (Count == 1)
+    return read(first);
+  else
+    return tree_sum<Count / 2>(read, first) + tree_sum<Count - Count / 2>(read, first + Count / 2);
 }
 
 INLINE int count_lanes(bool condition) { return __popc(__ballot_sync(kAllLanes, condition)); }

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from monokernel.kernel import structs
 from monokernel.kernel.formats import TYPE_NUMBERS, UNIT_BYTES
 from monokernel.kernel.plan import WARPS, Plan
-from monokernel.limits import PAGE_SIZE
+from monokernel.limits import PAGE_SIZE, SPLIT_SIZE
 
 
 def repack_header(types: Iterable[str]) -> str:
@@ -43,6 +43,8 @@ def kernel_header(plan: Plan, rows: int) -> str:
         "LargestUnit": max(UNIT_BYTES[m.type] for m in plan.matrices),
         "Rows": rows,
         "PageSize": PAGE_SIZE,
+        "Split": SPLIT_SIZE,
+        "Q8": plan.kv_type == "q8",
         "Blocks": plan.blocks,
         "BlockCells": structs.block_cells(plan),
         "Warps": WARPS,
@@ -61,11 +63,10 @@ def kernel_header(plan: Plan, rows: int) -> str:
         "PassTiles": t.pass_tiles,
         "ScoutRows": t.scout_rows,
         "PollPause": t.poll_pause,
-        "ShortSplit": t.short_split,
-        "ShortSplits": t.short_splits,
-        "LongSplit": t.long_split,
         "KvAhead": t.kv_ahead,
-        "PatchKv": t.patch_kv,
+        "MergeLate": t.merge_late,
+        "Gather": t.gather,
+        "RowsInner": t.rows_inner,
         "Trace": t.trace,
     }
     return (

@@ -5,15 +5,17 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from monokernel.errors import MonokernelError
-from monokernel.kernel.formats import UNIT_BYTES, packed_bytes
+from monokernel.kernel.formats import UNIT_BYTES, ceil_div, packed_bytes
 from monokernel.kernel.tuning import Tuning, default_tuning
-from monokernel.limits import PAGE_SIZE
+from monokernel.limits import PAGE_SIZE, SPLIT_SIZE
 from monokernel.loader.weights import Matrix, ModelConfig, Weights
 
 #: Warps of a block that compute.
 WARPS = 8
 #: The sampler's mass sums hold this many tokens.
 MAX_VOCAB = 2**18
+#: Bytes for 32 values in each type of KV.
+KV_BLOCK_BYTES = {"f16": 64, "q8": 34}
 
 #: For each architecture: shared memory per block in KiB, and the SMs of its best-known card.
 _CARDS = {
@@ -71,14 +73,13 @@ class Plan:
 
     @property
     def kv_page_bytes(self) -> int:
-        """One page of f16 keys and values, over all layers."""
-        return self.config.n_layers * PAGE_SIZE * self.config.n_kv_heads * self.config.head_dim * 2 * 2
+        """One page of keys and values, over all layers."""
+        values = self.config.n_layers * PAGE_SIZE * self.config.n_kv_heads * self.config.head_dim * 2
+        return values // 32 * KV_BLOCK_BYTES[self.kv_type]
 
     def splits(self, context: int) -> int:
         """How many attention splits a context of this length has."""
-        t = self.tuning
-        short = min(context, t.short_splits * t.short_split)
-        return -(-short // t.short_split) + -(-(context - short) // t.long_split)
+        return ceil_div(context, SPLIT_SIZE)
 
 
 def matrices_of(weights: Weights) -> list[Matrix]:

@@ -5,12 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from monokernel.errors import MonokernelError
-from monokernel.limits import MAX_ROWS
 
 
 @dataclass(frozen=True, slots=True)
 class Tuning:
-    """Only the three split sizes and `turing_mma` change the order of any sum, and so the bits."""
+    """Only `turing_mma` changes the order of any sum, and so the bits."""
 
     #: Readers poll tagged words. Otherwise a grid barrier follows every stage.
     tagged: bool = False
@@ -35,13 +34,12 @@ class Tuning:
     scout_rows: int = 2
     #: Nanoseconds of sleep after a poll that failed.
     poll_pause: int = 0
-    #: Attention cuts a context into `short_splits` of `short_split` positions, then `long_split` each.
-    short_split: int = 32
-    short_splits: int = 16
-    long_split: int = 64
-    #: Positions of the next layer's KV that each warp asks L2 to hold.
-    kv_ahead: int = 32
-    patch_kv: bool = True
+    #: How many of its attention items each block asks L2 to hold for the next layer.
+    kv_ahead: int = 2
+    #: With one row and up to 512 positions, the output projection merges attention's splits.
+    merge_late: int = 0
+    gather: bool = False
+    rows_inner: bool = False
     #: Use sm_75's `m16n8k8` on any card, to test it there.
     turing_mma: bool = False
     #: Record cycle stamps.
@@ -54,10 +52,7 @@ class Tuning:
             "depth is from 1 to 4": 1 <= self.depth <= 4,
             "pass_tiles is 2, 4, 6 or 8": self.pass_tiles in (2, 4, 6, 8),
             "shared_kib is at least 64": self.shared_kib >= 64,
-            f"splits are positive multiples of {MAX_ROWS}": all(
-                size > 0 and size % MAX_ROWS == 0 for size in (self.short_split, self.long_split)
-            ),
-            "no count is negative": min(self.short_splits, self.kv_ahead, self.poll_pause) >= 0,
+            "no count is negative": min(self.kv_ahead, self.poll_pause) >= 0,
         }
         for rule, holds in rules.items():
             if not holds:
@@ -67,7 +62,5 @@ class Tuning:
 def default_tuning(arch: int) -> Tuning:
     """sm_90's is measured on an H100. Other cards get the plain forms, sized to their shared memory."""
     if arch == 90:
-        return Tuning(
-            tagged=True, short_split=16, short_splits=32, chunk_bytes=8192, scout_rows=1, decode_early=True
-        )
+        return Tuning(tagged=True, chunk_bytes=8192, scout_rows=1, decode_early=True, merge_late=1)
     return Tuning(pass_tiles=2 if arch == 75 else 6 if arch in (80, 100) else 4)

@@ -100,11 +100,6 @@ def _mma(generator: Generator) -> Case:
     )
 
 
-def _transpose(generator: Generator) -> Case:
-    matrix = generator.normal(size=(8, 8)).astype(np.float16)
-    return _words(matrix), _words(), _words(matrix.T)
-
-
 def _shuffles(generator: Generator) -> Case:
     x, y, z, w = _random_words(generator)
     expected = _words(x.sum(), np.tile(y.reshape(8, 4).max(axis=0), 8), z.cumsum(), (w & 1).sum())
@@ -139,7 +134,6 @@ PRIMITIVES = (
     Primitive("bit operations", "lop3, shf, prmt", Probe.PROBE_BITS, _bits),
     Primitive("fast math", "ex2, lg2, rcp, rsqrt", Probe.PROBE_FAST_MATH, _fast_math, ulps=8),
     Primitive("tensor cores", "mma", Probe.PROBE_MMA, _mma),
-    Primitive("transpose", "movmatrix", Probe.PROBE_TRANSPOSE, _transpose),
     Primitive("warp exchange", "shfl, vote", Probe.PROBE_SHUFFLES, _shuffles),
     Primitive("loads", "ld.nc, ld.relaxed, prefetch", Probe.PROBE_LOADS, _loads),
     Primitive("shared atomics", "atom.max.u64", Probe.PROBE_SHARED_ATOMICS, _shared_atomics),

@@ -35,7 +35,13 @@ _SMALL_RING = {"shared_kib": 64, "pass_tiles": 2}
 #: Changes to the card's default tuning.
 FORMS = {
     "default": {},
-    "barriers-registers": {"tagged": False, "bulk_feed": False, "chunk_bytes": 8192, "depth": 3}
+    "barriers-registers": {
+        "tagged": False,
+        "bulk_feed": False,
+        "chunk_bytes": 8192,
+        "depth": 3,
+        "merge_late": 0,
+    }
     | _SMALL_RING,
     "tagged-bulk": {"tagged": True, "bulk_feed": True, "chunk_bytes": 1536, "depth": 4} | _SMALL_RING,
     "tagged-registers": {
@@ -43,11 +49,14 @@ FORMS = {
         "bulk_feed": False,
         "chunk_bytes": 2048,
         "depth": 2,
-        "scout_rows": 1,
+        "scout_rows": 2,
+        "gather": True,
+        "rows_inner": True,
+        "merge_late": 2,
         "poll_pause": 20,
         "trace": True,
     },
-    "turing": {"turing_mma": True, "short_split": 16, "short_splits": 2, "long_split": 48},
+    "turing": {"turing_mma": True},
 }
 #: The forms that must give the default's very bits.
 EXACT_FORMS = ["barriers-registers", "tagged-bulk", "tagged-registers"]

@@ -11,7 +11,6 @@ from tests.device.builds import QUICK_BUILDS, scaled, weights_of
 from tests.device.drive import (
     assert_close,
     assert_matches_reference,
-    logits_of,
     prefill,
     reference,
     room,
@@ -36,29 +35,6 @@ def test_a_step_may_mix_slots_at_different_positions(open_device, model):
         for slot, length in enumerate(lengths):
             prefill(device, some_tokens(length, seed=slot), slot)
     assert_close(*(device.logits(rows) for device in devices))
-
-
-def check_long_context(open_device, weights, context, start):
-    """Sharp attention, so that a lost split cannot hide in an average over hundreds of positions."""
-    weights = replace(weights, layers=tuple(replace(x, q_norm=2 * x.q_norm) for x in weights.layers))
-    tokens = some_tokens(context)
-    devices = open_device(weights, room(1, context)), reference(weights, room(1, context))
-    for device in devices:
-        prefill(device, tokens[:start])
-    assert_close(*(logits_of(device, tokens[start:], (1, 16, 7, 16), start=start) for device in devices))
-
-
-def test_logits_match_where_short_splits_give_way_to_long(open_device, qwen3):
-    tuning = open_device(qwen3).plan.tuning
-    boundary = tuning.short_split * tuning.short_splits
-    check_long_context(open_device, qwen3, boundary + tuning.long_split + 9, max(boundary - 20, 0))
-
-
-@pytest.mark.slow
-def test_logits_match_with_more_splits_than_a_merge_holds_at_once(open_device, qwen3):
-    plan = open_device(qwen3).plan
-    boundary = next(n for n in range(0, 2**16, 16) if plan.splits(n + 1) > 32)
-    check_long_context(open_device, qwen3, boundary + 100, boundary - 20)
 
 
 @pytest.mark.parametrize("magnitude", [0.7, 1.3])

@@ -38,18 +38,6 @@ def test_a_row_in_a_batch_is_the_row_alone(open_device, qwen3, rows):
     assert_same_bits(device.logits(batch), np.concatenate([device.logits([row]) for row in batch]))
 
 
-def test_a_long_context_in_a_full_batch_is_that_context_alone(open_device, qwen3):
-    """How attention is dealt to the warps depends on the whole step. The slots share all but a last page."""
-    device = open_device(qwen3, room(16, 640))
-    for slot in range(16):
-        device.map_pages(slot, 0, [*range(19), 19 + slot])
-    prefill(device, some_tokens(608))
-    batch = [Row(slot, 608, 10 + slot) for slot in range(16)]
-    together = device.logits(batch)
-    assert_same_bits(device.logits(batch[:5]), together[:5])
-    assert_same_bits(device.logits(batch[-1:]), together[-1:])
-
-
 def test_slots_and_pages_change_no_bit(open_device, qwen3):
     tokens = some_tokens(40)
     expected = logits_of(open_device(qwen3), tokens)

@@ -31,7 +31,7 @@ QUALIFIERS = {
     "weak": (r"\.relaxed\.gpu\.", "."),
 }
 #: The condition that ends a poll for tagged words.
-POLL = r"!kTagged(?= \|\| !__any_sync)"
+POLL = r"!__any_sync(?=\(kAllLanes, [( a-z|]*stale)"
 
 
 @dataclass(frozen=True)

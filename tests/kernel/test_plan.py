@@ -51,9 +51,7 @@ def test_a_tuning_that_the_card_cannot_run_is_refused():
         make_plan(outline(), 70)
 
 
-@pytest.mark.parametrize(
-    "change", [{"chunk_bytes": 100}, {"depth": 0}, {"pass_tiles": 3}, {"long_split": 24}]
-)
+@pytest.mark.parametrize("change", [{"chunk_bytes": 100}, {"depth": 0}, {"pass_tiles": 3}, {"kv_ahead": -1}])
 def test_a_tuning_that_breaks_a_rule_is_refused(change):
     with pytest.raises(MonokernelError, match="breaks the rule"):
         Tuning(**change)

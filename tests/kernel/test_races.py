@@ -37,7 +37,7 @@ def test_no_race_on_any_card_under_several_schedules(arch, sms, model, form):
 @pytest.mark.parametrize(
     ("card", "selection"),
     [
-        ("--sms 1", "(every_position and qwen3-default) or short_splits"),
+        ("--sms 1", "(every_position and qwen3-default) or across_splits"),
         ("--card h100", "(every_position and qwen3-default) or (own_way) or full_width"),
         ("--card t4", "full_width"),
         ("--arch sm_120 --sms 2", "every_position and qwen3-default"),
@@ -45,7 +45,7 @@ def test_no_race_on_any_card_under_several_schedules(arch, sms, model, form):
     ids=["1-sm", "h100", "t4", "sm_120"],
 )
 def test_the_device_tests_pass_on_other_cards(card, selection):
-    files = "tests/device/test_accuracy.py", "tests/device/test_sampler.py"
+    files = [f"tests/device/test_{name}.py" for name in ("accuracy", "attention", "sampler")]
     emulate(card, "-m", "pytest", "-q", *files, "-k", selection).assert_clean()
 
 

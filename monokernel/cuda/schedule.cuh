@@ -1,0 +1,112 @@
+// How attention's work is cut up and dealt out, once for each step.
+//
+// A context is cut into *splits* of 128 positions, so a row's sums never depend on its neighbours. An *item*
+// is one split, for all the rows that read it: those of one prompt or draft, and those of every slot that
+// shares its pages. Each KV head has a *team* of blocks, which take the items in turn.
+//
+// A row's new key and value lie in exactly one item. The block that has it caches them, so nothing but block
+// barriers need order them.
+#pragma once
+#include "kv.cuh"
+
+constexpr int kTeams = min_of(kKvHeads, kBlocks);
+
+// Counted from the last block, since the last blocks have the fewest output tiles.
+struct Team {
+  u32 id = (kBlocks - 1 - block_id()) % kTeams, rank = (kBlocks - 1 - block_id()) / kTeams;
+  u32 size = kBlocks / kTeams + (id < kBlocks % kTeams);
+};
+
+INLINE u32 batch_mask(int batch) { return ((1u << kBatchRows) - 1) << batch * kBatchRows; }
+INLINE u32 page_of(const Item& item, u32 tile) {
+  static_assert(kSplit == 4 * kPageSize);
+  const u32 page = tile / kPageTiles;
+  return page == 0 ? item.pages.x : page == 1 ? item.pages.y : page == 2 ? item.pages.z : item.pages.w;
+}
+INLINE const u32* page_entry(const Launch& launch, u32 row, u32 position) {
+  return launch.page_table + (shared().step.slot[row] * launch.pages_per_slot + position / kPageSize);
+}
+
+// This block's first item from `index` on that has rows in the batch. The whole warp calls it.
+INLINE Item find_item(const Launch& launch, u32 index, int batch) {
+  const Step& step = shared().step;
+  const auto& stretches = shared().schedule.stretches;
+  for (;; index += Team().size) {
+    const u32 passed = count_lanes(stretches[lane_id()].end <= index);
+    if (passed == 32) return {{}, index};
+    const int start = (index + stretches[passed].shift) * kSplit;
+    const u32 reaching =
+        __ballot_sync(kAllLanes, lane_id() < step.rows && step.position[lane_id() % kRows] >= start);
+    const u32 rows = __shfl_sync(kAllLanes, stretches[passed].rows, 0) & batch_mask(batch) & reaching;
+    if (!rows) continue;
+    const int first = __ffs(rows) - 1;
+    return {__ldg(reinterpret_cast<const uint4*>(page_entry(launch, first, start))), index, rows, start,
+            __shfl_sync(kAllLanes, min(step.position[first] - start, kSplit), 0)};
+  }
+}
+
+// Lanes 0 to 15 describe the stretches of splits that slots share. Lane 16 + r has those that are left to a
+// slot whose first row is r.
+INLINE Stretch describe_stretch(const Launch& launch, u32 starters) {
+  const Step& step = shared().step;
+  const u32 at = lane_id() % 16;
+  const bool shares = launch.sharing.readers[0];
+  u32 begin = 0, end = 0, rows = 0;
+  if (lane_id() < 16 && shares) {
+    const u32 readers = launch.sharing.readers[at];
+#pragma unroll 1
+    for (int row = 0; row < step.rows; ++row) rows |= (readers >> step.source[row] & 1) << row;
+    if (rows) begin = launch.sharing.begin[at], end = launch.sharing.end[at];
+  } else if (lane_id() >= 16 && starters >> at & 1) {
+    const u32 count = __ffs((starters | 1 << step.rows) >> at >> 1);
+    rows = ((1u << count) - 1) << at;
+    begin = shares ? launch.sharing.own[step.source[at]] : 0,
+    end = u32(step.position[at + count - 1]) / kSplit + 1;
+  }
+  const u32 through = running_sum(end - begin);
+  return {through, end - through, rows};
+}
+
+// The last warp writes the block's schedule, while the first ones embed. A block barrier must follow.
+INLINE void plan_attention(const Launch& launch) {
+  if (uniform_warp_id() != kWarps - 1) return;
+  const Step& step = shared().step;
+  Schedule& schedule = shared().schedule;
+  const Team team;
+  const u32 row = lane_id();
+  const bool live = row < step.rows;
+  const u32 position = live ? step.position[row] : 0;
+  const u32 page = live ? __ldg(page_entry(launch, row, position)) : 0;
+  const u32 starters = __ballot_sync(kAllLanes, live && (row == 0 || step.slot[row] != step.slot[row - 1]));
+  const Stretch stretch = schedule.stretches[lane_id()] = describe_stretch(launch, starters);
+  __syncwarp();  // before the other lanes read it
+
+  // The block needs the queries of every stretch in which it has an item, and the new keys and values in
+  // those.
+  const auto own_items_before = [&](u32 index) { return (index + team.size - 1 - team.rank) / team.size; };
+  const u32 begin = lane_id() ? schedule.stretches[lane_id() - 1].end : 0;
+  const u32 queried = lanes_or(own_items_before(stretch.end) > own_items_before(begin) ? stretch.rows : 0);
+  const u32 first_row = 31 - __clz(starters & ((2u << row) - 1));
+  const u32 newest_item = position / kSplit - schedule.stretches[16 + first_row].shift;
+  const u32 vectors = queried >> row & 1 ? kQueryGroup + (newest_item % team.size == team.rank ? 2 : 0) : 0;
+  const u32 first_task = running_sum(vectors) - vectors;
+  for (u32 vector = 0; vector < vectors; ++vector) schedule.tasks[first_task + vector] = row << 4 | vector;
+  if (row % kBatchRows == 0 && row <= kBatches * kBatchRows)
+    schedule.first_task[row / kBatchRows] = first_task;
+  if (live) schedule.newest_page[row] = page;
+  __syncwarp();
+
+#pragma unroll 1
+  for (u32 i = 0, index = 0; i < 2 * kBatches; ++i) {
+    const Item item = find_item(launch, i % 2 ? index + team.size : team.rank, i / 2);
+    if (lane_id() == 0) schedule.first_items[i / 2][i % 2] = item;
+    index = item.index;
+  }
+}
+
+// The shuffles tell ptxas that branches on these fields keep the warp together.
+INLINE Item planned_item(int batch, int nth) {
+  Item item = shared().schedule.first_items[batch][nth];
+  item.rows = __shfl_sync(kAllLanes, item.rows, 0), item.cached = __shfl_sync(kAllLanes, item.cached, 0);
+  return item;
+}

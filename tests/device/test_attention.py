@@ -1,0 +1,120 @@
+"""Attention over several splits, over shared pages and over q8 KV."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from monokernel.kernel.plan import make_plan
+from monokernel.limits import PAGE_SIZE, SPLIT_SIZE
+from monokernel.runtime.device import Row, Sampling
+from monokernel.runtime.reference import ReferenceDevice
+from tests.device.builds import poisoned, weights_of
+from tests.device.drive import (
+    RAGGED,
+    assert_close,
+    assert_same_bits,
+    logits_of,
+    map_all,
+    prefill,
+    reference,
+    room,
+    rows_of,
+    run,
+    some_tokens,
+    steps_of,
+    worst_error,
+)
+
+slow = pytest.mark.slow
+
+
+def sharpened(weights):
+    """So that a lost split cannot hide in an average over hundreds of positions."""
+    return replace(weights, layers=tuple(replace(x, q_norm=2 * x.q_norm) for x in weights.layers))
+
+
+def q8(capacity):
+    return replace(capacity, kv_type="q8")
+
+
+@pytest.mark.parametrize(
+    ("context", "start"), [(290, 110), pytest.param(4200, 4070, marks=slow, id="more-than-a-merge-holds")]
+)
+def test_logits_match_across_splits(open_device, qwen3, context, start):
+    weights, tokens = sharpened(qwen3), some_tokens(context)
+    devices = open_device(weights, room(1, context)), reference(weights, room(1, context))
+    for device in devices:
+        prefill(device, tokens[:start])
+    assert_close(*(logits_of(device, tokens[start:], (1, 16, 7, 16), start=start) for device in devices))
+
+
+@pytest.mark.parametrize("model", ["qwen3", pytest.param("qwen2", marks=slow)])
+def test_a_row_alone_has_the_bits_that_it_has_in_a_prompt_at_any_number_of_splits(open_device, model):
+    """Alone, and with up to four splits, it may be merged by the output projection."""
+    device, tokens = open_device(weights_of(model), room(1, 544)), some_tokens(530)
+    expected = logits_of(device, tokens)
+    for position in (0, 127, 128, 255, 300, 384, 511, 512, 529):
+        assert_same_bits(device.logits([Row(0, position, tokens[position])]), expected[[position]])
+
+
+def grow_family(device):
+    """Slots 0 to 6 share a first split, and 1, 3 and 4 a second and a page more. Returns their tokens."""
+    trunk, branch = some_tokens(SPLIT_SIZE), some_tokens(SPLIT_SIZE + PAGE_SIZE, seed=1)
+    sequences, own = [], 9
+    for slot in range(8):
+        pages, tokens = [*range(9)], trunk + branch
+        kept = 0 if slot == 7 else 9 if slot in (1, 3, 4) else 4
+        device.map_pages(slot, 0, [*pages[:kept], own + slot])
+        cached = 0 if slot in (0, 7) else SPLIT_SIZE if slot == 1 else kept * PAGE_SIZE
+        sequences.append(tokens[: kept * PAGE_SIZE] + some_tokens(slot % 3, seed=slot))
+        for step in steps_of(rows_of(sequences[-1][cached:], slot, cached), [16]):
+            run(device, step)
+    return sequences
+
+
+@pytest.mark.parametrize(
+    ("model", "kv_type"),
+    [("qwen3", "f16"), ("qwen3", "q8"), ("qwen2", "f16"), pytest.param("llama", "f16", marks=slow)],
+)
+def test_rows_that_share_pages_have_the_bits_that_they_have_alone(open_device, model, kv_type):
+    device = open_device(weights_of(model), replace(room(8, 320), kv_type=kv_type))
+    lengths = [len(tokens) for tokens in grow_family(device)]
+    sizes = {4: 1, 0: 5, 7: 2, 3: 1, 6: 1, 1: 4, 2: 1, 5: 1}
+    runs = [rows_of(some_tokens(size, seed=slot), slot, lengths[slot]) for slot, size in sizes.items()]
+    alone = np.concatenate([device.logits(rows) for rows in runs])
+    rows = [row for rows in runs for row in rows]
+    assert_same_bits(device.logits(rows), alone)
+    assert_same_bits(device.logits(rows[:8]), alone[:8])
+
+
+def test_sharing_holds_through_a_burst_after_its_prompt_rows_have_left(open_device, qwen3):
+    device = open_device(sharpened(qwen3), room(8, 320))
+    lengths = [len(tokens) for tokens in grow_family(device)]
+    rows = [Row(slot, lengths[slot], 5, Sampling(1.0, seed=slot)) for slot in (3, 0, 4)]
+    alone = [[token for (token,) in run(device, [row], 3)] for row in rows]
+    together = run(device, [*rows_of([7, 8], 1, lengths[1]), *rows], 3)
+    assert np.transpose(together).tolist() == alone
+
+
+@pytest.mark.parametrize(
+    "model", ["qwen3", pytest.param("qwen2", marks=slow), pytest.param("llama", marks=slow)]
+)
+def test_q8_logits_match_those_of_a_reference_that_rounds_its_kv_alike(open_device, model):
+    weights, tokens, capacity = weights_of(model), some_tokens(150), q8(room(1, 160))
+    ours = logits_of(open_device(weights, capacity), tokens, RAGGED)
+    assert_close(ours, logits_of(map_all(ReferenceDevice(weights, capacity)), tokens))
+    assert worst_error(ours, logits_of(reference(weights, room(1, 160)), tokens)) > 1e-3
+
+
+def test_q8_bits_depend_neither_on_the_cut_of_a_prompt_nor_on_what_a_page_held(open_device, qwen3):
+    device, tokens = open_device(poisoned(qwen3, 0), q8(room(1, 64))), some_tokens(41)
+    expected = logits_of(device, tokens)
+    assert np.isnan(logits_of(device, [0] * 64)).all()
+    assert_same_bits(logits_of(device, tokens, RAGGED), expected)
+
+
+@pytest.mark.parametrize("model", ["qwen3", "llama"])
+def test_q8_takes_at_most_0_55_of_the_bytes(model):
+    small, full = (make_plan(weights_of(model), 90, kv_type=kind).kv_page_bytes for kind in ("q8", "f16"))
+    assert small <= 0.55 * full
