@@ -102,8 +102,9 @@ class _Chat:
         generation = session.chat(text, self._settings.params, think=self._settings.think)
         with ctrl_c_cancels(generation):
             completion = stream(generation)
-            self._session = session
-            report(completion, f"context {len(session.tokens):,} of {self._engine.max_context:,}")
+            if completion.token_ids or completion.finish_reason != "cancelled":
+                self._session = session
+            report(completion, f"context {len(self._session.tokens):,} of {self._engine.max_context:,}")
             self._save()
 
     def _with_room_for(self, text: str) -> Session:
