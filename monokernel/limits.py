@@ -2,6 +2,8 @@
 
 #: Rows in one step: two `mma` column groups.
 MAX_ROWS = 16
+#: A launch with no more rows than this runs a faster build of the kernel.
+NARROW_ROWS = 8
 #: Positions in one KV page.
 PAGE_SIZE = 32
 #: Positions in one attention split. Sequences that share all its pages read it once.
@@ -10,9 +12,21 @@ SPLIT_SIZE = 128
 MAX_BURST = 64
 #: End tokens that the kernel watches for. The host must still check for any others.
 MAX_END_TOKENS = 8
+#: A row's own stop tokens that the kernel watches for, likewise.
+MAX_STOP_TOKENS = 8
 #: Likeliest tokens whose log-probabilities a row may ask for.
 MAX_TOP_LOGPROBS = 20
 #: Tokens that one row may bias.
 MAX_LOGIT_BIASES = 1024
 #: Tokens that one row drafts for a step.
 MAX_DRAFT = 7
+
+# How drafts are chosen. runtime/drafting.py uses these as the kernel does.
+#: Tokens that are compared before a place in the text. Each that matches scores a point, and each point
+#: drafts a token.
+LONGEST_MATCH = 8
+#: What a place gains by lying within ALIGNED_REACH tokens after the last accepted draft.
+ALIGNED_BONUS = 2
+ALIGNED_REACH = 32
+#: Each draft that is rejected whole costs a point until one is accepted, up to this many.
+MOST_MISSES = 6

@@ -71,11 +71,13 @@ class Sampling:
         return self.lookup or self.predicted
 
     @property
+    def penalises(self) -> bool:
+        return bool(self.repeat_penalty != 1 or self.presence_penalty or self.frequency_penalty)
+
+    @property
     def reads_history(self) -> bool:
         """Whether the row needs `Device.set_tokens` first."""
-        return bool(
-            self.drafts or self.repeat_penalty != 1 or self.presence_penalty or self.frequency_penalty
-        )
+        return self.drafts or self.penalises
 
 
 @dataclass(frozen=True, slots=True)
@@ -168,8 +170,9 @@ class Device(Protocol):
         step, and it reads as []. The burst ends early after a step that samples an end token for
         a row that stops there. `steps` is at most MAX_BURST.
 
-        A row that drafts may advance several positions in a step, in rows that are free. It stays within its
-        mapped pages and its `max_length`, and the burst ends early once it has no room there for a step.
+        A row that drafts may advance several positions in a step, in rows that are free: those short of
+        NARROW_ROWS, or of MAX_ROWS in a launch that has more. It stays within its mapped pages and its
+        `max_length`, and the burst ends early once it has no room there for a step.
         """
 
     def logits(self, rows: Sequence[Row]) -> NDArray[np.float32]:

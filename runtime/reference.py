@@ -11,8 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from monokernel.kernel.plan import matrices_of
+from monokernel.limits import MAX_ROWS, NARROW_ROWS
 from monokernel.loader.weights import Layer, Matrix, Weights
 from monokernel.runtime.device import NON_FINITE, PAGE_SIZE, Burst, Capacity, Detail, Row, Sampling
+from monokernel.runtime.drafting import Text, last_position, share_rows
 from monokernel.runtime.sampling import logprobs, sample
 
 Array = NDArray[np.float32]
@@ -51,16 +53,18 @@ class ReferenceDevice:
         self._q8 = capacity.kv_type == "q8" and not float32_kv
         #: A page takes memory from its first use on, not from when it is mapped.
         self._pages: dict[int, NDArray[np.floating]] = defaultdict(lambda: np.zeros(page_shape, kv_type))
-        self._history = np.zeros((capacity.slots, capacity.max_context + 1), np.intp)
+        self._cached_end = [0] * capacity.slots
+        self._texts: dict[int, Text] = {}
 
     def map_pages(self, slot: int, first: int, pages: Sequence[int]) -> None:
         self._page_table[slot, first : first + len(pages)] = pages
+        self._cached_end[slot] = min((first + len(pages)) * PAGE_SIZE, self.capacity.max_context)
 
     def copy_page(self, source: int, target: int) -> None:
         self._pages[target] = self._pages[source].copy()
 
     def set_tokens(self, slot: int, tokens: Sequence[int], prediction: Sequence[int] = ()) -> None:
-        self._history[slot, : len(tokens)] = tokens
+        self._texts[slot] = Text(tokens, prediction, self.capacity.max_context)
 
     def launch(self, rows: Sequence[Row], steps: int = 1) -> Burst:
         detailed = any(how.drafts or how.logprobs is not None for row in rows if (how := row.sampling))
@@ -74,25 +78,63 @@ class ReferenceDevice:
         self._pages.clear()
 
     def _run(self, rows: Sequence[Row], steps: int) -> Iterator[list[Detail]]:
+        width = NARROW_ROWS if len(rows) <= NARROW_ROWS else MAX_ROWS
         for _ in range(steps):
-            x = self._forward(rows)
-            sampling = [(i, row, row.sampling) for i, row in enumerate(rows) if row.sampling]
-            if not sampling:
+            runs = self._draft(rows, width - len(rows))
+            every = [row for run in runs for row in run]
+            x = self._forward(every)
+            if not (sampling := [(run, how) for run in runs if (how := run[0].sampling)]):
                 yield []
                 return
-            logits = self._head(x[[i for i, _, _ in sampling]])
+            logits = iter(self._head(x[[row.sampling is not None for row in every]]))
             rows, details, last = [], [], False
-            for (_, row, how), row_logits in zip(sampling, logits, strict=True):
-                history = self._history[row.slot, : row.position + 1]
-                history[-1] = row.token
-                token = sample(row_logits, how, row.position, history.tolist() if how.reads_history else ())
-                rows.append(Row(row.slot, row.position + 1, token, how))
-                report = None if how.logprobs is None else [logprobs(row_logits, token, how.logprobs)]
-                details.append(Detail([token], 0, report))
-                last |= self._ends(token, how)
+            for run, how in sampling:
+                details.append(detail := self._verify(run, [next(logits) for _ in run], how))
+                rows.append(
+                    row := Row(run[0].slot, run[0].position + len(detail.tokens), detail.tokens[-1], how)
+                )
+                last |= self._ends(row.token, how) or (how.drafts and self._room(row, how) < 0)
             yield details
             if last:
                 return
+
+    def _draft(self, rows: Sequence[Row], free: int) -> list[list[Row]]:
+        """Each row, followed by its drafts."""
+        proposals = {}
+        for index, row in enumerate(rows):
+            if (how := row.sampling) and how.reads_history:
+                self._texts[row.slot].record(row.position, row.token)
+                if how.drafts and free:
+                    start, wanted = self._texts[row.slot].propose(row.position, how)
+                    proposals[index] = (start, min(wanted, self._room(row, how)))
+        runs, counts = [[row] for row in rows], share_rows([wanted for _, wanted in proposals.values()], free)
+        for (index, (start, _)), count in zip(proposals.items(), counts, strict=True):
+            row = rows[index]
+            draft = self._texts[row.slot].draft(row.position, start, count)
+            runs[index] += [
+                Row(row.slot, at, t, row.sampling) for at, t in enumerate(draft, row.position + 1)
+            ]
+        return runs
+
+    def _verify(self, run: list[Row], logits: list[Array], how: Sampling) -> Detail:
+        """Samples along the run for as long as each draft is the very token that was sampled before it."""
+        tokens: list[int] = []
+        reports = []
+        for row, x in zip(run, logits, strict=True):
+            if tokens and (row.token != tokens[-1] or self._ends(row.token, how)):
+                break
+            history = []
+            if how.reads_history:
+                self._texts[row.slot].record(row.position, row.token)
+                history = self._texts[row.slot][0 : row.position + 1].tolist()
+            tokens.append(sample(x, how, row.position, history))
+            if how.logprobs is not None:
+                reports.append(logprobs(x, tokens[-1], how.logprobs))
+        return Detail(tokens, len(run) - 1, reports or None)
+
+    def _room(self, row: Row, how: Sampling) -> int:
+        """How many rows may follow this one."""
+        return last_position(how, self._cached_end[row.slot]) - row.position
 
     def _ends(self, token: int, how: Sampling) -> bool:
         return token in (NON_FINITE, *how.stop_tokens) or (how.stops_at_end and token in self._end_tokens)

@@ -27,7 +27,8 @@ def adjust(logits: NDArray[np.float32], sampling: Sampling, history: Sequence[in
         )
     if sampling.presence_penalty or sampling.frequency_penalty:
         said, times = np.unique(np.array(history[sampling.reply_start :], np.intp), return_counts=True)
-        x[said] -= (sampling.presence_penalty + sampling.frequency_penalty * times).astype(np.float32)
+        once, each_time = np.float32(sampling.presence_penalty), np.float32(sampling.frequency_penalty)
+        x[said] -= (once + each_time * times).astype(np.float32)
     return np.asarray(x.clip(-_LARGEST_LOGIT, _LARGEST_LOGIT))
 
 

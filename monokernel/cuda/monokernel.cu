@@ -9,6 +9,7 @@ extern "C" __global__ void __launch_bounds__(kThreads + 32 * kDepth, 1)
 
   Tape tape;
   do {
+    begin_step(launch);
     plan_attention(launch);
     embed(launch);
 #pragma unroll 1
@@ -22,8 +23,7 @@ extern "C" __global__ void __launch_bounds__(kThreads + 32 * kDepth, 1)
       hand_over(launch, layer);  project(launch, tape, Down{launch, layer});
       // clang-format on
     }
-    sync_grid(launch);  // hands over the head's input, and orders this step's KV writes before the next
-                        // step's reads
+    sync_grid(launch);  // hands over the head's input, and publishes this step's KV, tokens and marks
     if (launch.head) {
       read_stop_request(launch);
       project(launch, tape, Head{launch});

@@ -10,9 +10,14 @@ struct Step {
   u32 epoch;     // counts steps across launches
   u32 barriers;  // the grid barrier's counter after the last barrier passed
   bool last;
-  int source[kRows];  // the launch argument that each row continues
+  int source[kRows];  // the launch argument that each row continues; a draft shares it with the row before
   int slot[kRows], position[kRows], token[kRows];
-  float top[kRows];  // the highest logit
+  int sampled[kRows];  // -1 for a non-finite logit
+  float top[kRows];    // the highest logit
+
+  INLINE void set(int row, int its_source, int its_slot, int its_position, int its_token) {
+    source[row] = its_source, slot[row] = its_slot, position[row] = its_position, token[row] = its_token;
+  }
 };
 
 struct Sampler {

@@ -4,15 +4,11 @@
 // needs three: its maxima give a floor that no kept token lies under, all blocks list what clears it, and one
 // block draws.
 #pragma once
+#include "logprobs.cuh"
+#include "penalties.cuh"
 #include "select.cuh"
 
-constexpr float kLargestFloat = 0x1.fffffep127f;
-constexpr int kVocabTiles = ceil_div(kVocab, kTile);
 constexpr int kCells = kBlocks * kBlockCells, kLaneCells = ceil_div(kCells, 32);
-
-INLINE const RowArgs& args_of(const Launch& launch, int row) {
-  return launch.rows[shared().step.source[row]];
-}
 
 // logits = W rmsnorm(x), and the best bid in each place of this block's tiles.
 struct Head {
@@ -29,12 +25,9 @@ struct Head {
     const float logit = out.index() < kVocab ? sums[0] : minus_infinity();
     launch.workspace->logits[out.row][out.index()] = logit;
     const RowArgs& row = args_of(launch, out.row);
-    if (row.mode == kSilent || out.index() >= kVocab) return;
-    const float score = row.mode == kUnfiltered
-                            ? noisy_score(row, shared().step.position[out.row], out.index(), logit)
-                            : logit;
-    atomicMax(&shared().sampler.best[out.row][out.place()],
-              fabsf(logit) <= kLargestFloat ? to_bid(score, out.index()) : kNonFiniteBid);
+    if (row.mode == kSilent || row.uses & kUsesPenalties || out.index() >= kVocab) return;
+    const u64 bid = bid_of(launch, out.row, out.index(), logit);
+    atomicMax(&shared().sampler.best[out.row][out.place()], is_finite(logit) ? bid : kNonFiniteBid);
   }
 };
 
@@ -70,7 +63,7 @@ INLINE void list_candidates(const Launch& launch, int r, const u64 (&cells)[kLan
   constexpr u32 kHeld = 10;
   const u32 quads = own_tile_count(kVocabTiles) * 4;
   const auto token_at = [](u32 quad) { return own_tile(quad / 4) * kTile + quad % 4 * 4; };
-  const float* logits = work.logits[r];
+  const float* logits = row.uses & kUsesPenalties ? work.penalised[r] : work.logits[r];
 #pragma unroll 1
   for (u32 first = lane_id(); first < quads; first += 32 * kHeld) {
     u64 chosen = 0;  // a bit for each logit
@@ -100,13 +93,13 @@ INLINE void list_candidates(const Launch& launch, int r, const u64 (&cells)[kLan
   if (lane_id() == 0) atomicAdd(&work.other_mass[r], other_mass);
 }
 
-// Leaves each sampling row's token in step.token, in every block, or -1 for a non-finite logit.
+// Leaves each sampling row's token in step.sampled, in every block.
 INLINE void sample(const Launch& launch) {
   Step& step = shared().step;
   Workspace& work = *launch.workspace;
-  // A block can be a barrier ahead of another, so steps alternate between two sets of cells.
-  auto& all_cells = work.cells[step.index % 2];
   stamp(launch, 0, kStageSample, kBegin);
+  if (launch.uses & kUsesPenalties) apply_penalties(launch);
+  if (launch.uses & kUsesLogprobs) sum_up_logits(launch);
 
   if (thread_id() < kRows * kTile) {
     const int r = thread_id() / kTile, place = thread_id() % kTile;
@@ -114,7 +107,7 @@ INLINE void sample(const Launch& launch) {
     const u64 best = lanes_max<1, kPlaces>(shared().sampler.best[r][place]);
     shared().sampler.best[r][place] = 0;
     if (r < step.rows && place % kPlaces == 0)
-      all_cells[r][block_id() * kBlockCells + place / kPlaces] = best;
+      work.cells[r][block_id() * kBlockCells + place / kPlaces] = best;
   }
   sync_grid(launch);  // every block's cells are written
   stamp(launch, 0, kStageSample, kReceived);
@@ -125,18 +118,18 @@ INLINE void sample(const Launch& launch) {
     u64 cells[kLaneCells], best = 0;
 #pragma unroll
     for (int i = 0; i < kLaneCells; ++i) {
-      cells[i] = 32 * i + lane_id() < kCells ? all_cells[r][32 * i + lane_id()] : 0;
+      cells[i] = 32 * i + lane_id() < kCells ? work.cells[r][32 * i + lane_id()] : 0;
       best = max(best, cells[i]);
     }
     best = lanes_max(best);
-    if (lane_id() == 0) step.token[r] = token_of(best), step.top[r] = from_key(best >> 32);
-    if (mode == kFiltered && best != kNonFiniteBid) list_candidates(launch, r, cells, from_key(best >> 32));
+    if (lane_id() == 0) step.sampled[r] = token_of(best), step.top[r] = score_of(best);
+    if (mode == kFiltered && best != kNonFiniteBid) list_candidates(launch, r, cells, score_of(best));
   }
 
-  if (launch.any_filter) {
+  if (launch.uses & kUsesFilter) {
     sync_grid(launch);  // the lists are complete
     stamp(launch, 0, kStageSample, kComputed);
-    const auto draws = [&](int r) { return args_of(launch, r).mode == kFiltered && step.token[r] >= 0; };
+    const auto draws = [&](int r) { return args_of(launch, r).mode == kFiltered && step.sampled[r] >= 0; };
     for (int r = block_id(); r < step.rows; r += kBlocks) {
       if (!draws(r)) continue;
       const Draw draw{args_of(launch, r), work.candidates[r], work.listed[r], step.top[r],
@@ -145,8 +138,9 @@ INLINE void sample(const Launch& launch) {
       if (thread_id() == 0) work.drawn[r] = token_of(winner), work.listed[r] = 0, work.other_mass[r] = 0;
     }
     sync_grid(launch);  // the draws are made
-    if (thread_id() < step.rows && draws(thread_id())) step.token[thread_id()] = work.drawn[thread_id()];
+    if (thread_id() < step.rows && draws(thread_id())) step.sampled[thread_id()] = work.drawn[thread_id()];
   }
   sync_block();  // warp 0 sees every row's token
+  if (launch.uses & kUsesLogprobs) report_logprobs(launch);
   stamp(launch, 0, kStageSample, kEnd);
 }

@@ -1,5 +1,6 @@
 // A launch's beginning and end, and the turn from one step to the next.
 #pragma once
+#include "draft.cuh"
 #include "sample.cuh"
 
 // Every thread of the block calls this, the feeders too.
@@ -18,49 +19,73 @@ INLINE void begin_launch(const Launch& launch) {
     }
     if (row < launch.n_rows) {
       const RowArgs& args = launch.rows[row];
-      s.step.source[row] = row, s.step.slot[row] = args.slot, s.step.position[row] = args.position,
-      s.step.token[row] = args.token;
+      s.step.set(row, row, args.slot, args.position, args.token);
     }
   }
   __syncthreads();
 }
 
+// Nothing, unless a row drafts or has penalties.
+INLINE void begin_step(const Launch& launch) {
+  if (launch.uses & kUsesDrafts) draft(launch);
+  if (launch.uses & kUsesHistory) record_tokens(launch);
+  if (launch.uses & kUsesPenalties) mark_tokens(launch);
+}
+
 // One thread reads the host's stop request for the whole grid. Sampling's barrier spreads it.
 INLINE void read_stop_request(const Launch& launch) {
   if (block_id() == kBlocks - 1 && thread_id() == kThreads - 1)
-    launch.workspace->stop[shared().step.index % 2] = load_from_host(&launch.mailbox->stop) == launch.id;
+    launch.workspace->stop = load_from_host(&launch.mailbox->stop) == launch.id;
 }
 
-// Sends the step's tokens to the host and makes the sampling rows the next step's rows. Returns whether there
-// is one.
+INLINE bool ends_burst(const Launch& launch, int source, int token) {
+  const RowArgs& row = launch.rows[source];
+  bool ends = token < 0;
+#pragma unroll
+  for (int end_token : launch.end_tokens) ends |= token == end_token && row.stops_at_end;
+  if (row.uses & kUsesStopTokens)
+#pragma unroll
+    for (int stop_token : launch.options[source].stop_tokens) ends |= token == stop_token;
+  return ends;
+}
+
+// Verifies the drafts, sends the step's tokens to the host, and makes the next step's rows. Returns whether
+// there is one.
+//
+// A draft is *confirmed* if it is the very token that the row before it sampled. A sequence goes on from the
+// first of its rows that confirms none, so it is the one that it would have been with no drafts.
 INLINE bool end_step(const Launch& launch) {
   Step& step = shared().step;
   if (uniform_warp_id() == 0) {
-    const int row = lane_id() % kRows, index = step.index, rows = step.rows;
+    const int row = lane_id() % kRows, behind = (row + 1) % kRows, index = step.index, rows = step.rows;
     const bool live = lane_id() < rows;
     const int source = live ? step.source[row] : 0, slot = step.slot[row], position = step.position[row],
-              token = step.token[row];
-    const bool samples = live && launch.rows[source].mode != kSilent;
-    bool ends = token < 0;
-#pragma unroll
-    for (int end_token : launch.end_tokens) ends |= token == end_token && launch.rows[source].stops_at_end;
-    const u32 samplers = __ballot_sync(kAllLanes, samples);
-    const bool last = index + 1 == launch.steps || __any_sync(kAllLanes, samples && ends) ||
-                      launch.workspace->stop[index % 2];
-    const int next = __popc(samplers & ((1u << row) - 1));
+              token = step.sampled[row];
+    const bool samples = live && launch.rows[source].mode != kSilent,
+               ends = ends_burst(launch, source, token);
+    const bool drafted = lane_id() + 1 < rows && step.source[behind] == source;
+    const bool confirms = drafted && step.token[behind] == token && !ends;
+    // Of two sets with no row in common, the larger number has the nearest row.
+    const u32 before = (1u << row) - 1, rejects = __ballot_sync(kAllLanes, drafted && !confirms),
+              closes = __ballot_sync(kAllLanes, !drafted);
+    const bool goes_on = samples && !confirms && (rejects & before) <= (closes & before);
+    const bool full =
+        launch.rows[source].uses & kUsesDrafts && position >= launch.options[source].last_position;
 
-    // A word carries its launch's id, so the host needs no fence and no flag. With no sampling row, one says
-    // "done".
+    const u32 samplers = __ballot_sync(kAllLanes, samples), going_on = __ballot_sync(kAllLanes, goes_on);
+    const bool last = index + 1 == launch.steps || __any_sync(kAllLanes, goes_on && (ends || full)) ||
+                      launch.workspace->stop;
+    // With no sampling row, one word says "done".
     if (block_id() == kBlocks - 1 && (samplers ? samples : lane_id() == 0))
-      store_to_host(&launch.mailbox->tokens[index][next], u64(launch.id << 1 | last) << 32 | u32(token));
+      send_to_host(
+          launch, &launch.mailbox->tokens[index][count_below(samplers, row)],
+          (token + 1 & kNewsToken) | last * kNewsLast | drafted * kNewsDrafted | confirms * kNewsConfirmed);
 
     __syncwarp();  // the old rows have been read
-    if (samples)
-      step.source[next] = source, step.slot[next] = slot, step.position[next] = position + 1,
-      step.token[next] = token;
+    if (goes_on) step.set(count_below(going_on, row), source, slot, position + 1, token);
     if (lane_id() == 0) {
       ++step.index, ++step.epoch;
-      step.rows = __popc(samplers), step.last = last;
+      step.rows = __popc(going_on), step.last = last;
     }
   }
   sync_block();

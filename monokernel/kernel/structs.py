@@ -8,9 +8,10 @@ from enum import IntEnum
 
 import numpy as np
 
+from monokernel import limits
 from monokernel.kernel.formats import TILE, UNIT_COLS, ceil_div
 from monokernel.kernel.plan import WARPS, Plan
-from monokernel.limits import MAX_BURST, MAX_END_TOKENS, MAX_ROWS
+from monokernel.limits import MAX_BURST, MAX_END_TOKENS, MAX_ROWS, MAX_STOP_TOKENS, MAX_TOP_LOGPROBS
 
 Mode = IntEnum("Mode", "SILENT GREEDY UNFILTERED FILTERED", start=0)
 Wait = IntEnum("Wait", "WAIT_BARRIER WAIT_WEIGHTS WAIT_RING WAIT_ACTIVATIONS WAIT_QKV WAIT_PARTIALS", start=1)
@@ -21,7 +22,33 @@ Stage = IntEnum(
 )
 Moment = IntEnum("Moment", "BEGIN RECEIVED COMPUTED END", start=0)
 
+
+class Uses(IntEnum):
+    """Bits for the parts of sampling that a row needs. A launch skips those that none of its rows does."""
+
+    USES_FILTER = 1
+    USES_STOP_TOKENS = 2
+    USES_HISTORY = 4
+    USES_PENALTIES = 8
+    USES_LOGPROBS = 16
+    USES_DRAFTS = 32
+
+
+class News(IntEnum):
+    """The fields of the word that each sampling row, drafts included, sends to the host."""
+
+    #: The token plus one.
+    NEWS_TOKEN = 2**24 - 1
+    #: The launch ends with this step.
+    NEWS_LAST = 2**24
+    #: The next row is a draft of this token, and it is the right one.
+    NEWS_DRAFTED = 2**25
+    NEWS_CONFIRMED = 2**26
+
+
 _SCALARS = {"int": "i4", "u32": "u4", "u64": "u8", "float": "f4", "uint2": "2u4", "uint4": "4u4"}
+_SHARED_LIMITS = """MAX_TOP_LOGPROBS MAX_LOGIT_BIASES MAX_DRAFT
+LONGEST_MATCH ALIGNED_BONUS ALIGNED_REACH MOST_MISSES"""
 #: Fields this large start a cache line of their own.
 _LINE = 128
 
@@ -64,8 +91,12 @@ class Struct:
         return int(self.dtype.fields[field][1])
 
 
+def _cpp_name(name: str) -> str:
+    return "k" + name.title().replace("_", "")
+
+
 def enum_source(enum: type[IntEnum]) -> str:
-    members = ", ".join(f"k{m.name.title().replace('_', '')} = {m.value}" for m in enum)
+    members = ", ".join(f"{_cpp_name(m.name)} = {m.value}" for m in enum)
     return f"enum {enum.__name__} {{ {members} }};"
 
 
@@ -76,12 +107,36 @@ ROW_ARGS = Struct(
     "int position",
     "int token",
     "u32 mode",
+    "u32 uses",
     "u32 stops_at_end",
     "u32 top_k",
     "float inverse_temperature",
     "float top_p",
     "float log_min_p",
 )
+#: What few rows need. A penalty that is off has an empty range of positions.
+OPTIONS = Struct(
+    "Options",
+    "u32 biases",
+    "int repeat_window",
+    "float repeat_penalty",
+    "float inverse_repeat_penalty",
+    "int reply_start",
+    "float presence_penalty",
+    "float frequency_penalty",
+    "int top_logprobs",
+    "int search_from",
+    "u32 looks_up",
+    "int last_position",
+    f"int stop_tokens[{MAX_STOP_TOKENS}]",
+)
+BIAS = Struct("Bias", "int token", "float value")
+#: How a row must change one token's logit.
+MARK = Struct("Mark", "float bias", "u32 count")
+#: One block's part of a row's softmax: its best bid, and its probability mass over that token's.
+SHARE = Struct("Share", "u64 best", "float mass")
+#: As runtime/drafting.py has it.
+DRAFTER = Struct("Drafter", "int cursor", "int misses", "int position", "int start", "int count")
 #: Stretches of attention splits that several of a launch's rows share, each with a bit for every such row,
 #: and for each row the first split that is its slot's alone.
 SHARING = Struct(
@@ -95,7 +150,14 @@ TAPE_SPAN = Struct("TapeSpan", "u64 start", "u64 layer_bytes", "u64 bytes")
 #: What one launch leaves for the next.
 COUNTERS = Struct("Counters", "u32 epoch", "u32 barriers")
 #: In mapped host memory. The host writes `stop`, a launch's id; the kernel writes the rest.
-MAILBOX = Struct("Mailbox", "u64 stuck", "u32 stop", f"u64 tokens[{MAX_BURST}][{MAX_ROWS}]", spread=True)
+MAILBOX = Struct(
+    "Mailbox",
+    "u64 stuck",
+    "u32 stop",
+    f"u64 tokens[{MAX_BURST}][{MAX_ROWS}]",
+    f"u64 logprobs[{MAX_BURST}][{MAX_ROWS}][{1 + MAX_TOP_LOGPROBS}][2]",
+    spread=True,
+)
 LAUNCH = Struct(
     "Launch",
     "const u8* tape",
@@ -109,22 +171,27 @@ LAUNCH = Struct(
     "const u32* page_table",
     "uint4* kv",
     "uint4* partials",
+    "int* texts",
+    "const Bias* biases_of_slots",
+    "Drafter* drafters",
     "Workspace* workspace",
     "Mailbox* mailbox",
     "Trace* trace",
     "u32 pages",
     "u32 pages_per_slot",
     "u32 max_splits",
+    "u32 text_stride",
     "u32 poll_limit",
     f"int end_tokens[{MAX_END_TOKENS}]",
     "u32 id",
     "int n_rows",
     "int steps",
     "u32 head",
-    "u32 any_filter",
+    "u32 uses",
     "Sharing sharing",
     f"RowArgs rows[{MAX_ROWS}]",
-    uses=[ROW_ARGS, SHARING],
+    f"Options options[{MAX_ROWS}]",
+    uses=[ROW_ARGS, OPTIONS, SHARING],
 )
 REPACK = Struct(
     "Repack",
@@ -161,20 +228,24 @@ def workspace_structs(plan: Plan) -> tuple[Struct, Struct]:
         "Workspace",
         "u32 barrier",
         "Counters counters",
-        "u32 stop[2]",
+        "u32 stop",
         f"u32 announced[3][{WARPS}][{_LINE // 4 * 8}]",
         "Stream streams[2]",
         f"uint4 attended[{padded(c.n_heads * c.head_dim) // 8}]",
         f"uint4 gated[{padded(c.ffn) // 8}]",
         f"u64 qkv[{MAX_ROWS * (c.n_heads + 2 * c.n_kv_heads) * c.head_dim}]",
         f"float residual[{MAX_ROWS * c.hidden}]",
-        f"u64 cells[2][{MAX_ROWS}][{plan.blocks * block_cells(plan)}]",
+        f"u64 cells[{MAX_ROWS}][{plan.blocks * block_cells(plan)}]",
         f"u32 listed[{MAX_ROWS}]",
         f"u64 other_mass[{MAX_ROWS}]",
         f"int drawn[{MAX_ROWS}]",
         f"float logits[{MAX_ROWS}][{vocab}]",
+        f"float penalised[{MAX_ROWS}][{vocab}]",
+        f"Mark marks[{MAX_ROWS}][{vocab}]",
+        f"Share shares[{MAX_ROWS}][{plan.blocks}]",
+        f"u64 matches[{MAX_ROWS}]",
         f"uint2 candidates[{MAX_ROWS}][{vocab}]",
-        uses=[COUNTERS, stream],
+        uses=[COUNTERS, MARK, SHARE, stream],
         spread=True,
     )
 
@@ -183,6 +254,11 @@ def declarations(plan: Plan) -> list[str]:
     """The C++ of everything here that the decode kernel uses."""
     structs = [
         ROW_ARGS,
+        OPTIONS,
+        BIAS,
+        MARK,
+        SHARE,
+        DRAFTER,
         SHARING,
         TAPE_SPAN,
         COUNTERS,
@@ -191,7 +267,11 @@ def declarations(plan: Plan) -> list[str]:
         trace_struct(plan),
         LAUNCH,
     ]
-    return [*map(enum_source, (Mode, Wait, Stage, Moment)), *(struct.source for struct in structs)]
+    return [
+        *(f"constexpr int {_cpp_name(name)} = {getattr(limits, name)};" for name in _SHARED_LIMITS.split()),
+        *map(enum_source, (Mode, Uses, News, Wait, Stage, Moment)),
+        *(struct.source for struct in structs),
+    ]
 
 
 def trace_struct(plan: Plan) -> Struct:

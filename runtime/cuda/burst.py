@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import os
+import struct
 import time
+from collections.abc import Sequence
 
 from monokernel.errors import MonokernelError
-from monokernel.kernel.structs import MAILBOX, Wait
-from monokernel.limits import MAX_ROWS
+from monokernel.kernel.structs import MAILBOX, News, Uses, Wait
+from monokernel.limits import MAX_ROWS, MAX_TOP_LOGPROBS
 from monokernel.runtime.cuda.driver import DriverError, Gpu
-from monokernel.runtime.device import Detail
+from monokernel.runtime.device import Detail, Logprobs, Sampling
 
-_STOP, _STUCK, _TOKENS = (
-    MAILBOX.offset("stop") // 4,
-    MAILBOX.offset("stuck") // 8,
-    MAILBOX.offset("tokens") // 8,
-)
+_STOP = MAILBOX.offset("stop") // 4
+_STUCK, _TOKENS, _LOGPROBS = (MAILBOX.offset(field) // 8 for field in ("stuck", "tokens", "logprobs"))
+_REPORT_WORDS = 2 * (1 + MAX_TOP_LOGPROBS)
+_TOKEN, _LAST, _DRAFTED, _CONFIRMED = map(int, News)
+_DETAILED = Uses.USES_DRAFTS | Uses.USES_LOGPROBS
 #: Polls between two looks at the stream, since a kernel that faults writes no token.
 _POLLS = 4096
 #: After this many seconds a step is slow enough to sleep through.
@@ -36,10 +38,10 @@ class Mailbox:
         words, began = self.words, 0.0
         while True:
             for _ in range(_POLLS):
-                if (word := words[index]) >> 33 == launch_id:
+                if (word := words[index]) >> 32 == launch_id:
                     return word
                 os.sched_yield()  # It releases the GIL.
-            if self._is_idle() and words[index] >> 33 != launch_id:
+            if self._is_idle() and words[index] >> 32 != launch_id:
                 raise MonokernelError(
                     "The kernel ended without a result. Run `monokernel doctor` to check the GPU."
                 )
@@ -64,26 +66,55 @@ class Mailbox:
 
 
 class CudaBurst:
-    def __init__(self, mailbox: Mailbox, launch_id: int, tokens_per_step: int) -> None:
-        self._mailbox, self._id, self._tokens = mailbox, launch_id, tokens_per_step
+    def __init__(
+        self, mailbox: Mailbox, launch_id: int, samplers: Sequence[Sampling], uses: int, vocab: int
+    ) -> None:
+        self._mailbox, self._id, self._samplers, self._vocab = mailbox, launch_id, samplers, vocab
+        self._detailed = bool(uses & _DETAILED)
+        self._details: list[Detail] | None = None
         self._step = 0
         self._ended = False
 
     def read(self) -> list[int] | None:
         if self._ended:
             return None
-        first, wait = _TOKENS + self._step * MAX_ROWS, self._mailbox.wait
+        first, wait, count = _TOKENS + self._step * MAX_ROWS, self._mailbox.wait, len(self._samplers)
         try:
-            words = [wait(index, self._id) for index in range(first, first + (self._tokens or 1))]
+            last = bool(wait(first, self._id) & _LAST)
+            if self._detailed:
+                self._details = self._read_details()
+                tokens = [detail.tokens[0] for detail in self._details]
+            else:
+                tokens = [(wait(index, self._id) & _TOKEN) - 1 for index in range(first, first + count)]
         except MonokernelError:
             self._ended = True
             raise
-        self._ended = bool(words[0] >> 32 & 1)
+        self._ended = last
         self._step += 1
-        return [(word + 1 & 0xFFFFFFFF) - 1 for word in words[: self._tokens]]
+        return tokens
 
     def details(self) -> list[Detail] | None:
-        return None
+        return self._details
+
+    def _read_details(self) -> list[Detail]:
+        """Each sampling row's word is followed by one for each of its drafts."""
+        details, row, wait = [], self._step * MAX_ROWS, self._mailbox.wait
+        for sampling in self._samplers:
+            words = [wait(_TOKENS + row, self._id)]
+            while words[-1] & _DRAFTED:
+                words.append(wait(_TOKENS + row + len(words), self._id))
+            kept = 1 + next(index for index, word in enumerate(words) if not word & _CONFIRMED)
+            tokens, top = [(word & _TOKEN) - 1 for word in words[:kept]], sampling.logprobs
+            reports = None if top is None else [self._read_report(row + i, top) for i in range(kept)]
+            details.append(Detail(tokens, len(words) - 1, reports))
+            row += len(words)
+        return details
+
+    def _read_report(self, row: int, top: int) -> Logprobs:
+        first, entries = _LOGPROBS + row * _REPORT_WORDS, 1 + min(top, self._vocab)
+        words = [self._mailbox.wait(index, self._id) for index in range(first, first + 2 * entries)]
+        (token, logprob), *likeliest = struct.iter_unpack("<i4xf4x", struct.pack(f"<{len(words)}Q", *words))
+        return Logprobs(token, logprob, tuple(likeliest))
 
     def stop(self) -> None:
         if not self._ended:

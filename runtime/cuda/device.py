@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -14,17 +13,18 @@ from monokernel.errors import MonokernelError
 from monokernel.kernel.compiler import compile_plans
 from monokernel.kernel.formats import TILE, ceil_div
 from monokernel.kernel.plan import make_plan
-from monokernel.kernel.structs import COUNTERS, LAUNCH, Mode, trace_struct, workspace_structs
+from monokernel.kernel.structs import COUNTERS, LAUNCH, Uses, trace_struct, workspace_structs
 from monokernel.kernel.tape import lay_out
 from monokernel.kernel.tuning import Tuning
-from monokernel.limits import MAX_BURST, MAX_END_TOKENS, MAX_ROWS, PAGE_SIZE
+from monokernel.limits import MAX_BURST, MAX_END_TOKENS, MAX_ROWS, NARROW_ROWS, PAGE_SIZE
 from monokernel.loader.weights import Weights
 from monokernel.runtime.cuda import memory
 from monokernel.runtime.cuda.burst import CudaBurst, Mailbox
 from monokernel.runtime.cuda.driver import Gpu
 from monokernel.runtime.cuda.page_table import PageTable
+from monokernel.runtime.cuda.rows import Requests, row_args, uses_of
 from monokernel.runtime.cuda.upload import staging_bytes, upload_weights
-from monokernel.runtime.device import Capacity, Row
+from monokernel.runtime.device import Capacity, Row, Sampling
 
 #: Polls after which a wait in the kernel gives up: seconds at the least.
 POLL_LIMIT = 2**25
@@ -82,7 +82,8 @@ class CudaDevice:
             "mailbox": self._mailbox.address,
             "trace": gpu.allocate(plan.tuning.trace * plan.blocks * trace_struct(plan).dtype.itemsize),
         }
-        self._history = gpu.allocate(4 * capacity.slots * capacity.max_context)
+        self._requests = Requests(gpu, capacity, plan.config.vocab)
+        self._addresses |= self._requests.addresses
         # The kernel reads whole tiles, and masks the positions that were never written.
         gpu.zero(self._addresses["kv"], self.capacity.pages * plan.kv_page_bytes)
         self.reset_counters()
@@ -92,6 +93,7 @@ class CudaDevice:
             arguments[field] = value
         arguments["pages"], arguments["pages_per_slot"] = self.capacity.pages, self._pages.width
         arguments["max_splits"], arguments["poll_limit"] = plan.splits(capacity.max_context), POLL_LIMIT
+        arguments["text_stride"] = self._requests.text_stride
         arguments["end_tokens"] = [*end_tokens, *[-1] * MAX_END_TOKENS][:MAX_END_TOKENS]
         self._row_arguments, self._arguments_address = arguments["rows"], arguments.ctypes.data
         self._launch_id = 0
@@ -129,20 +131,18 @@ class CudaDevice:
 
     def set_tokens(self, slot: int, tokens: Sequence[int], prediction: Sequence[int] = ()) -> None:
         self._finish()
-        if len(tokens) > self.capacity.max_context or not 0 <= slot < self.capacity.slots:
-            raise ValueError(f"{len(tokens)} tokens in slot {slot} do not fit {self.capacity}.")
-        self.gpu.write(self._history + 4 * slot * self.capacity.max_context, np.array(tokens, np.int32))
+        self._requests.set_tokens(slot, tokens, prediction)
 
     def _check_pages(self, pages: Sequence[int]) -> None:
         if not all(0 <= page < self.capacity.pages for page in pages):
             raise ValueError(f"The pages {pages} do not fit {self.capacity}.")
 
     def launch(self, rows: Sequence[Row], steps: int = 1) -> CudaBurst:
-        samplers = sum(row.sampling is not None for row in rows)
-        return self._launch(rows, steps if samplers else 1, samplers, head=samplers > 0)
+        samplers = [row.sampling for row in rows if row.sampling]
+        return self._launch(rows, steps if samplers else 1, samplers, head=bool(samplers))
 
     def logits(self, rows: Sequence[Row]) -> NDArray[np.float32]:
-        self._launch([Row(row.slot, row.position, row.token) for row in rows], 1, 0, head=True).close()
+        self._launch([Row(row.slot, row.position, row.token) for row in rows], 1, [], head=True).close()
         vocab = self.plan.config.vocab
         return self.read_workspace("logits", (len(rows), ceil_div(vocab, TILE) * TILE), np.float32)[:, :vocab]
 
@@ -173,7 +173,7 @@ class CudaDevice:
             self._burst.close()
         self.gpu.make_current()
 
-    def _launch(self, rows: Sequence[Row], steps: int, samplers: int, *, head: bool) -> CudaBurst:
+    def _launch(self, rows: Sequence[Row], steps: int, samplers: list[Sampling], *, head: bool) -> CudaBurst:
         if not (0 < len(rows) <= MAX_ROWS and 0 < steps <= MAX_BURST):
             raise ValueError(f"A launch cannot have {len(rows)} rows and {steps} steps.")
         self._finish()
@@ -182,34 +182,30 @@ class CudaDevice:
         if self._layers_run > _LAYERS_BETWEEN_CLEARS:
             self.reset_counters()
 
-        encoded = [self._encode(row, steps) for row in rows]
-        self._row_arguments[: len(rows)] = encoded
+        uses = self._encode(rows, steps)
         self._arguments["sharing"] = self._pages.sharing(rows)
         self._launch_id = self._launch_id % (2**31 - 1) + 1
         arguments = self._arguments
         arguments["id"], arguments["n_rows"], arguments["steps"] = self._launch_id, len(rows), steps
-        arguments["head"], arguments["any_filter"] = head, any(row[4] == Mode.FILTERED for row in encoded)
-        self._kernels[len(rows) > 8].launch(self.plan.blocks, self._arguments_address, cooperative=True)
-        self._burst = CudaBurst(self._mailbox, self._launch_id, samplers)
+        arguments["head"], arguments["uses"] = head, uses
+        kernel = self._kernels[len(rows) > NARROW_ROWS]
+        kernel.launch(self.plan.blocks, self._arguments_address, cooperative=True)
+        self._burst = CudaBurst(self._mailbox, self._launch_id, samplers, uses, self.plan.config.vocab)
         return self._burst
 
-    def _encode(self, row: Row, steps: int) -> tuple[float, ...]:
-        """The row as a RowArgs struct. The kernel checks no index, so this does."""
-        s, vocab = row.sampling, self.plan.config.vocab
-        end = row.position + (steps if s else 1)
-        if not (
-            0 <= row.slot < self.capacity.slots
-            and 0
-            <= row.position
-            < end
-            <= min(self._pages.mapped[row.slot] * PAGE_SIZE, self.capacity.max_context)
-            and 0 <= row.token < vocab
-        ):
-            raise ValueError(f"{row} with {steps} steps is outside the vocabulary or the mapped pages.")
-        if s is None:
-            return (0, row.slot, row.position, row.token, Mode.SILENT, 0, 0, 0.0, 1.0, 0.0)
-        top_k = s.top_k if s.top_k < vocab else 0
-        filtered = top_k or s.top_p < 1 or s.min_p > 0
-        mode = Mode.GREEDY if s.temperature == 0 else Mode.FILTERED if filtered else Mode.UNFILTERED
-        numbers = (1 / (s.temperature or 1), s.top_p, math.log(s.min_p) if s.min_p else -math.inf)
-        return (s.seed, row.slot, row.position, row.token, mode, s.stops_at_end, top_k, *numbers)
+    def _encode(self, rows: Sequence[Row], steps: int) -> int:
+        """Writes the rows' arguments and returns what they use. The kernel checks no index, so this does."""
+        vocab, capacity, encoded, all_uses = self.plan.config.vocab, self.capacity, [], 0
+        for index, row in enumerate(rows):
+            s, mapped = row.sampling, self._pages.mapped[row.slot] if 0 <= row.slot < capacity.slots else 0
+            cached_end = min(mapped * PAGE_SIZE, capacity.max_context)
+            end = row.position + (steps if s and not s.drafts else 1)  # The kernel bounds a row that drafts.
+            if not (0 <= row.position < end <= cached_end and 0 <= row.token < vocab):
+                raise ValueError(f"{row} with {steps} steps is outside the vocabulary or the mapped pages.")
+            uses = uses_of(s, vocab) if s else 0
+            if s and uses & ~Uses.USES_FILTER:
+                self._arguments["options"][index] = self._requests.options(row.slot, s, cached_end)
+            encoded.append(row_args(row, uses, vocab))
+            all_uses |= uses
+        self._row_arguments[: len(rows)] = encoded
+        return all_uses

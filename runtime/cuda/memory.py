@@ -9,6 +9,7 @@ from monokernel.kernel.formats import ceil_div
 from monokernel.kernel.plan import Plan
 from monokernel.kernel.structs import workspace_structs
 from monokernel.limits import MAX_ROWS, PAGE_SIZE
+from monokernel.runtime.cuda.rows import Requests
 from monokernel.runtime.device import Capacity
 
 #: Left free for the driver's own allocations and rounding.
@@ -24,7 +25,8 @@ def working_bytes(plan: Plan, capacity: Capacity) -> int:
     rope = capacity.max_context * plan.config.head_dim * 4
     page_table = capacity.slots * ceil_div(capacity.max_context, PAGE_SIZE) * 4
     workspace = workspace_structs(plan)[1].dtype.itemsize
-    return workspace + partials_bytes(plan, capacity.max_context) + rope + page_table + _HEADROOM
+    requests = sum(Requests.sizes(capacity))
+    return workspace + partials_bytes(plan, capacity.max_context) + rope + page_table + requests + _HEADROOM
 
 
 def fit(plan: Plan, capacity: Capacity, staging: int, free: int, card: str) -> Capacity:

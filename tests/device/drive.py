@@ -1,12 +1,14 @@
 """Ways to run either device, and to compare the two."""
 
+from dataclasses import replace
 from itertools import cycle
 
 import numpy as np
 
-from monokernel.limits import MAX_ROWS, PAGE_SIZE
-from monokernel.runtime.device import Capacity, Row
+from monokernel.limits import MAX_BURST, MAX_ROWS, PAGE_SIZE
+from monokernel.runtime.device import Capacity, Detail, Row
 from monokernel.runtime.reference import ReferenceDevice
+from monokernel.runtime.sampling import logprobs
 
 #: The most that the kernel's logits may differ from a float32 pass, in relative L2, at any position.
 TOLERANCE = 1e-2
@@ -58,6 +60,48 @@ def run(device, rows, steps=1):
     return list(iter(device.launch(rows, steps).read, None))
 
 
+def detailed(device, rows, steps=1):
+    """The details of a whole burst, as [step][sampling row]."""
+    burst = device.launch(rows, steps)
+    return [burst.details() for _ in iter(burst.read, None)]
+
+
+def generate(device, requests, burst=MAX_BURST):
+    """Extends each (prompt, sampling, prediction) to its `max_length`, in the slot of its index.
+
+    Returns the details of each request's steps. The prompts' last two tokens are in the first launch.
+    """
+    sequences, steps, rows = [list(prompt) for prompt, _, _ in requests], [[] for _ in requests], []
+    for slot, (prompt, sampling, prediction) in enumerate(requests):
+        device.set_tokens(slot, prompt, prediction)
+        prefill(device, prompt[:-2], slot)
+        rows += rows_of(prompt[-2:], slot, len(prompt[:-2]), sampling)
+    while live := [row for row in rows if row.sampling]:
+        launch = device.launch(
+            rows, min(burst, *(row.sampling.max_length - row.position - 1 for row in live))
+        )
+        for tokens in iter(launch.read, None):
+            for row, detail in zip(
+                live, launch.details() or [Detail([t], 0, None) for t in tokens], strict=True
+            ):
+                sequences[row.slot] += detail.tokens
+                steps[row.slot].append(detail)
+        rows = [
+            replace(row, position=len(sequence) - 1, token=sequence[-1])
+            for row in live
+            if len(sequence := sequences[row.slot]) < row.sampling.max_length
+        ]
+    return steps
+
+
+def tokens_of(steps):
+    return [token for step in steps for token in step.tokens]
+
+
+def logprobs_of(steps):
+    return [report for step in steps for report in step.logprobs or ()]
+
+
 def prefill(device, tokens, slot=0):
     for step in steps_of(rows_of(tokens, slot), [MAX_ROWS]):
         assert run(device, step) == [[]]
@@ -75,6 +119,13 @@ def assert_close(ours, expected):
 def assert_same_bits(ours, expected):
     assert np.isfinite(expected).all()
     np.testing.assert_array_equal(ours.view(np.uint32), expected.view(np.uint32))
+
+
+def assert_reports(report, logits, token, count):
+    """`report` holds the log-probabilities that these logits give."""
+    expected = logprobs(logits, token, count)
+    ours, theirs = (np.array([(r.token, r.logprob), *r.top]) for r in (report, expected))
+    np.testing.assert_allclose(ours, theirs, rtol=0, atol=2e-5)
 
 
 def assert_matches_reference(device, weights, tokens, sizes=RAGGED):

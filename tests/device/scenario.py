@@ -4,7 +4,16 @@ from dataclasses import replace
 
 from monokernel.runtime.device import Row, Sampling
 from monokernel.runtime.sampling import sample
-from tests.device.drive import assert_close, reference, room, rows_of, run, some_tokens
+from tests.device.drive import (
+    assert_close,
+    assert_reports,
+    detailed,
+    reference,
+    room,
+    rows_of,
+    run,
+    some_tokens,
+)
 
 SAMPLINGS = [
     Sampling(),
@@ -15,6 +24,29 @@ SAMPLINGS = [
     Sampling(9.0, top_k=280, seed=5),
     Sampling(9.0, min_p=0.01, seed=6),
 ]
+
+
+def take_the_options(device):
+    """Penalties, log-probabilities and drafts, of which some are accepted and some are not."""
+    prompt = some_tokens(3)
+    options = {"repeat_penalty": 1.5, "frequency_penalty": 2.0, "logit_bias": ((7, 3.0),), "logprobs": 3}
+    plain = [replace(sampling, **options) for sampling in SAMPLINGS[1:3]]
+    sequences, logits = [], []
+    for slot, how in enumerate(plain):
+        sequences.append(sequence := list(prompt))
+        logits.append([device.logits(rows_of(prompt, slot))[-1]])
+        for _ in range(4):
+            sequence.append(sample(logits[slot][-1], how, len(sequence) - 1, sequence))
+            logits[slot] += [*device.logits(rows_of(sequence[-1:], slot, len(sequence) - 1))]
+        device.set_tokens(slot, prompt, [*sequence[3 : 4 + slot], 0, *sequence[5 + slot :], 0, 0, 0])
+
+    drafting = [replace(how, lookup=True, predicted=True, max_length=7) for how in plain]
+    steps = detailed(device, [Row(slot, 2, prompt[2], how) for slot, how in enumerate(drafting)], 9)
+    assert [[len(detail.tokens) for detail in step] for step in steps] == [[2, 3], [1, 1]]
+    for slot, sequence in enumerate(sequences):
+        reports = [report for step in steps for report in step[slot].logprobs]
+        for report, x, token in zip(reports, logits[slot], sequence[3:], strict=False):
+            assert_reports(report, x, token, 3)
 
 
 def take_every_path(open_device, weights):
@@ -37,6 +69,8 @@ def take_every_path(open_device, weights):
     logits = device.logits(rows)
     assert_close(logits, oracle.logits(rows))
     assert second == [sample(x, row.sampling, row.position) for x, row in zip(logits, rows, strict=True)]
+
+    take_the_options(device)
 
     # A burst that crosses into a new split, and one that ends early while the feeders are ahead.
     whole = run(device, [Row(0, 30, 5, SAMPLINGS[1])], 4)

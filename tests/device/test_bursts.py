@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from monokernel.errors import MonokernelError
-from monokernel.limits import MAX_BURST, MAX_END_TOKENS
+from monokernel.limits import MAX_BURST, MAX_END_TOKENS, MAX_STOP_TOKENS
 from monokernel.runtime.device import NON_FINITE, Row, Sampling
 from tests.device.builds import poisoned
 from tests.device.drive import assert_same_bits, room, rows_of, run, some_tokens
@@ -37,6 +37,17 @@ def test_an_end_token_ends_the_burst_for_rows_that_stop_there(open_device, qwen3
     device = open_device(qwen3, room(2), form, end_tokens=[*range(2000, 1999 + MAX_END_TOKENS), end])
     assert run(device, rows, MAX_BURST) == whole[:3]
     assert run(device, [rows[0], Row(1, 0, 6, replace(sampling, stops_at_end=False))], 5) == whole
+
+
+def test_a_rows_own_stop_token_ends_the_burst(open_device, qwen3):
+    device, other = open_device(qwen3, room(2)), Row(0, 0, 5, Sampling())
+    whole = run(device, [other, Row(1, 0, 6, HOT)], 4)
+    stops = (whole[0][0], *range(2000, 1998 + MAX_STOP_TOKENS), whole[2][1])
+    assert not set(stops) & {whole[0][1], whole[1][1]}
+    assert (
+        run(device, [other, Row(1, 0, 6, replace(HOT, stop_tokens=stops, stops_at_end=False))], 9)
+        == whole[:3]
+    )
 
 
 def test_stop_ends_the_burst_within_a_step_and_spares_the_next(open_device, qwen3):
@@ -74,7 +85,11 @@ def test_a_burst_may_be_stopped_closed_or_abandoned(open_device, qwen3):
         device.launch(rows)
 
 
-@pytest.mark.parametrize("sampling", [Sampling(), HOT, FILTERED], ids=["greedy", "unfiltered", "filtered"])
+@pytest.mark.parametrize(
+    "sampling",
+    [Sampling(), HOT, FILTERED, replace(FILTERED, logit_bias=((3, 1.0),), logprobs=4)],
+    ids=["greedy", "unfiltered", "filtered", "biased"],
+)
 def test_a_non_finite_row_ends_the_burst_and_spoils_no_other(open_device, qwen3, sampling):
     device, healthy = open_device(poisoned(qwen3, 0), room(2)), Row(1, 0, 5, sampling)
     expected = run(device, [healthy], 2)
