@@ -15,6 +15,7 @@ from monokernel.kernel.formats import TILE, ceil_div
 from monokernel.kernel.plan import make_plan
 from monokernel.kernel.structs import COUNTERS, LAUNCH, Uses, trace_struct, workspace_structs
 from monokernel.kernel.tape import lay_out
+from monokernel.kernel.tuned import load_tuned
 from monokernel.kernel.tuning import Tuning
 from monokernel.limits import MAX_BURST, MAX_END_TOKENS, MAX_ROWS, NARROW_ROWS, PAGE_SIZE
 from monokernel.loader.weights import Weights
@@ -52,7 +53,7 @@ class CudaDevice:
                 gpu.arch,
                 blocks=gpu.sms,
                 shared_bytes=gpu.shared_bytes,
-                tuning=tuning,
+                tuning=tuning or load_tuned(weights, gpu.name, gpu.sms),
                 kv_type=capacity.kv_type,
             )
             self._set_up(weights, capacity, end_tokens)
