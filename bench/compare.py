@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from statistics import median
@@ -11,9 +10,9 @@ from typing import Any
 
 from monokernel.bench.peer import Peer, Samples, find_peer
 from monokernel.bench.subject import Skipped, Subject
-from monokernel.bench.users import Users, first_token_seconds
+from monokernel.bench.users import Prompts, reply_room, time_first_token, time_steps
 from monokernel.errors import MonokernelError
-from monokernel.limits import MAX_BURST
+from monokernel.limits import MAX_ROWS
 from monokernel.runtime.engine import Engine
 
 
@@ -34,25 +33,27 @@ def measure(subject: Subject) -> Iterator[dict[str, Any]]:
     if (program := find_peer(s.peer)) is None:
         raise Skipped("llama-bench is not on PATH. Install llama.cpp, or name it with --peer")
     context, prompt = s.contexts[0], s.prompts[-1]
-    longest = max(context + s.steps + MAX_BURST, prompt + 1)
-    with subject.model_file() as path, subject.engine(s.users, longest) as engine:
+    longest = max(context + reply_room(s.steps), prompt + 1)
+    with subject.model_file() as path, subject.engine(min(s.users + 1, MAX_ROWS), longest) as engine:
+        prompts = Prompts(engine.config.vocab)
+        users = [prompts.fresh(context) for _ in range(s.users)]
         peer = Peer(program, path, s.repeats)
         decode = {"case": "decode", "context": context, "steps": s.steps}
         cases = [
             Case(
                 decode | {"batch": 1},
-                partial(_mean_step, engine, 1, context, s.steps),
+                partial(_mean_step, engine, users[:1], s.steps),
                 partial(peer.decode, context, s.steps),
                 turns=2,
             ),
             Case(
                 decode | {"batch": s.users},
-                partial(_mean_step, engine, s.users, context, s.steps),
+                partial(_mean_step, engine, users, s.steps),
                 partial(peer.decode_batch, s.users, context, s.steps) if peer.batched_bench else None,
             ),
             Case(
                 {"case": "prefill", "prompt": prompt},
-                partial(first_token_seconds, engine, prompt, 0),
+                lambda: time_first_token(engine, prompts.fresh(prompt)),
                 partial(peer.prefill, prompt),
             ),
         ]
@@ -91,6 +92,5 @@ def interleave(case: Case) -> dict[str, Any]:
     }
 
 
-def _mean_step(engine: Engine, batch: int, context: int, steps: int) -> float:
-    with closing(Users(engine, batch, context)) as users:
-        return float(users.time(steps).mean())
+def _mean_step(engine: Engine, users: list[list[int]], steps: int) -> float:
+    return float(time_steps(engine, users, steps)[0].mean())

@@ -3,90 +3,106 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from monokernel.bench import features
 from monokernel.bench.settings import Settings
 from monokernel.bench.subject import Subject
-from monokernel.bench.users import GREEDY, SAMPLED, Users
+from monokernel.bench.users import GREEDY, SAMPLED, Prompts, reply_room, time_steps
 from monokernel.kernel.plan import matrices_of
 from monokernel.limits import MAX_BURST
 from monokernel.loader.weights import Weights
+from monokernel.progress import notice
 from monokernel.runtime.engine import Engine
+from monokernel.runtime.pages import pages_for
+
+#: q8 has an f16 scale for every 32 values.
+_KV_VALUE_BYTES = {"f16": 2.0, "q8": 34 / 32}
 
 
 @dataclass(frozen=True, slots=True)
 class Cell:
     batch: int
+    #: The timed steps evaluate the positions from here on.
     context: int
-    #: The most steps in one launch.
-    burst: int
-    #: The timed steps evaluate the positions from `first` on.
-    first: int
     steps: int
+    #: The most steps in one launch.
+    burst: int = MAX_BURST
     greedy: bool = False
+    #: Tokens at the start that all users have in common.
+    shared: int = 0
 
 
-def cells(settings: Settings) -> Iterator[Cell]:
-    """The headline batches first, and within a batch in an order that lets the same users carry on."""
-    for batch in sorted(settings.batches, key=lambda batch: (batch != 1, batch != settings.users, batch)):
-        for context in settings.contexts:
-            headline = context == settings.contexts[0]
-            steps = settings.steps * (2 if headline else 1)
-            yield Cell(batch, context, MAX_BURST, context, steps)
-            # Where starting again is dear, single steps follow the bursts, once the last burst is over.
-            again = headline or batch == 1
-            yield Cell(batch, context, 1, context if again else context + steps + MAX_BURST, steps)
-            if batch == 1:
-                yield Cell(batch, context, MAX_BURST, context, steps, greedy=True)
+def cells(s: Settings) -> list[Cell]:
+    """The targets' cells first, which are timed for longer. Then bursts, then single steps."""
+    batches = sorted(s.batches, key=lambda batch: (batch != 1, batch != s.users, batch))
+    steps = dict.fromkeys(s.contexts, s.steps) | {s.contexts[0]: 2 * s.steps}
+    grid = [Cell(n, at, steps[at], burst) for burst in (MAX_BURST, 1) for n in batches for at in s.contexts]
+    grid += [Cell(1, at, steps[at], greedy=True) for at in s.contexts if 1 in batches]
+    targets = [Cell(n, s.contexts[0], 2 * s.steps) for n in batches if n in (1, s.users)]
+    return list(dict.fromkeys([*targets, _shared_cell(s), *grid]))
 
 
 def measure(subject: Subject) -> Iterator[dict[str, Any]]:
-    settings = subject.settings
-    plan = list(cells(settings))
-    # With a burst to spare, no launch in a timed window is cut short by the end of the context.
-    context = max(cell.first + cell.steps for cell in plan) + MAX_BURST
-    with subject.engine(max(settings.batches), context) as engine:
-        with closing(Users(engine, 1, 1)) as warm_up:
-            warm_up.advance_to(2 * settings.steps)
-        users, batch = None, 0
+    s, weights = subject.settings, subject.model.outline
+    prompts, slots = Prompts(weights.config.vocab), max(*s.batches, s.users)
+    # A user's prompt at one context is the start of that at the next, so each token is prefilled once.
+    own, common = [prompts.fresh(s.contexts[-1]) for _ in range(slots)], prompts.fresh(s.shared)
+    # The pool is sized by the context. Twice what is needed leaves room for the replies that get cached too.
+    needed = s.contexts[-1] + reply_room(2 * s.steps)
+    context = max(needed, min(2 * needed, weights.config.context_length))
+
+    def run(engine: Engine, plan: list[Cell], kv_type: str) -> Iterator[dict[str, Any]]:
+        time_steps(engine, [own[0][:1]], s.steps)  # Warms up.
         for cell in plan:
-            if users and (cell.batch != batch or batch == 1 or users.position + MAX_BURST > cell.first):
-                users.close()
-                users = None
+            if _pages(cell) > engine.stats().pages:
+                notice(f"Left out batch {cell.batch} at context {cell.context:,}: its KV does not fit.")
+                continue
             _limit_bursts(engine, cell.burst)
-            users = users or Users(engine, cell.batch, cell.first, GREEDY if cell.greedy else SAMPLED)
-            batch = cell.batch
-            users.advance_to(cell.first)
-            yield _summarise(cell, users.time(cell.steps), subject.model.outline)
+            users = [(common[: cell.shared] + tokens)[: cell.context] for tokens in own[: cell.batch]]
+            seconds, _ = time_steps(engine, users, cell.steps, GREEDY if cell.greedy else SAMPLED)
+            middle = cell.context + (cell.steps - 1) / 2
+            yield {
+                "batch": cell.batch,
+                "context": cell.context,
+                "shared": cell.shared,
+                "kv_type": kv_type,
+                "sampling": "greedy" if cell.greedy else "sampled",
+                "launch": "burst" if cell.burst > 1 else "step",
+                "positions": [cell.context, cell.context + cell.steps - 1],
+                "median_us": 1e6 * float(np.median(seconds)),
+                "mean_us": 1e6 * float(np.mean(seconds)),
+                "p99_us": 1e6 * float(np.percentile(seconds, 99)),
+                "step_bytes": step_bytes(weights, cell.shared + cell.batch * (middle - cell.shared), kv_type),
+            }
+
+    with subject.engine(slots, context) as engine:
+        yield from run(engine, cells(s), "f16")
+    yield from features.measure(subject)
+    with subject.engine(s.users, context, kv_type="q8") as engine:
+        yield from run(engine, [_shared_cell(s)], "q8")
 
 
-def step_bytes(weights: Weights, batch: int, position: float) -> int:
-    """The least that a step must read: each matrix as the file has it, and each user's f16 KV."""
-    config = weights.config
-    kv_per_position = config.n_layers * config.n_kv_heads * config.head_dim * 2 * 2
-    return sum(m.data.size for m in matrices_of(weights)) + round(batch * position * kv_per_position)
+def step_bytes(weights: Weights, positions: float, kv_type: str) -> int:
+    """The least that a step must read: each matrix as the file has it, and the KV of distinct positions."""
+    c = weights.config
+    kv = positions * c.n_layers * c.n_kv_heads * c.head_dim * 2 * _KV_VALUE_BYTES[kv_type]
+    return sum(m.data.size for m in matrices_of(weights)) + round(kv)
+
+
+def _shared_cell(s: Settings) -> Cell:
+    return Cell(s.users, s.contexts[-1], 2 * s.steps, shared=s.shared)
+
+
+def _pages(cell: Cell) -> int:
+    """Each user may also copy one partly filled page."""
+    common = pages_for(cell.shared)
+    return common + cell.batch * (pages_for(cell.context + reply_room(cell.steps)) - common + 2)
 
 
 def _limit_bursts(engine: Engine, steps: int) -> None:
-    """What `Engine(burst=steps)` sets. A second engine would have to build all the KV again."""
+    """What `Engine(burst=steps)` sets. A second engine would have to prefill all the prompts again."""
     engine._runner._scheduler._max_burst = steps
-
-
-def _summarise(cell: Cell, seconds: NDArray[np.float64], weights: Weights) -> dict[str, Any]:
-    last = cell.first + cell.steps - 1
-    return {
-        "batch": cell.batch,
-        "context": cell.context,
-        "sampling": "greedy" if cell.greedy else "sampled",
-        "launch": "burst" if cell.burst > 1 else "step",
-        "positions": [cell.first, last],
-        "median_us": 1e6 * float(np.median(seconds)),
-        "mean_us": 1e6 * float(np.mean(seconds)),
-        "p99_us": 1e6 * float(np.percentile(seconds, 99)),
-        "step_bytes": step_bytes(weights, cell.batch, (cell.first + last) / 2),
-    }

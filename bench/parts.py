@@ -2,22 +2,17 @@
 
 from __future__ import annotations
 
-import gzip
-import json
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from monokernel.bench import compare, decode, prefill, probe, trace, tune
+from monokernel.bench import agent, compare, decode, prefill, probe, trace, tune
 from monokernel.bench.settings import Settings
 from monokernel.bench.store import Result, save
 from monokernel.bench.subject import Skipped, Subject
-from monokernel.cache import write_atomically
 from monokernel.errors import MonokernelError
-
-PERFETTO_FILE = "trace.perfetto.json.gz"
 
 Rows = Iterator[dict[str, Any]]
 
@@ -28,9 +23,10 @@ def run_part(part: str, settings: Settings, folder: Path) -> None:
         "probe": probe.measure,
         "decode": decode.measure,
         "prefill": prefill.measure,
-        "trace": lambda subject: _trace(subject, folder),
+        "agent": agent.measure,
+        "trace": lambda subject: trace.measure(subject, folder),
         "compare": compare.measure,
-        "tune": _tune,
+        "tune": tune.measure,
     }
     began = time.monotonic()
     with closing(Subject(settings)) as subject:
@@ -48,21 +44,3 @@ def run_part(part: str, settings: Settings, folder: Path) -> None:
             raise
         finally:
             save(folder, part, result | {"seconds": round(time.monotonic() - began, 1)})
-
-
-def _trace(subject: Subject, folder: Path) -> Rows:
-    settings = subject.settings
-    tuning, context = settings.tuning_for(subject.gpu.arch), settings.contexts[0]
-    for batch in sorted({1, settings.users}):
-        timeline = trace.measure(subject.model.weights, tuning, batch, context)
-        yield {"batch": batch, "context": context, "stages": timeline.table()}
-        if batch == 1:
-            write_atomically(
-                folder / PERFETTO_FILE, gzip.compress(json.dumps(timeline.perfetto()).encode(), 3)
-            )
-
-
-def _tune(subject: Subject) -> Rows:
-    if subject.tuning is None:
-        raise Skipped("it measures the CUDA kernel, and the device is cpu")
-    yield from tune.search(subject.model.weights, subject.settings.tune_seconds)

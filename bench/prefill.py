@@ -1,4 +1,4 @@
-"""Time to first token through the engine."""
+"""Time to first token through the engine: cold, and for a delta after a cached prompt."""
 
 from __future__ import annotations
 
@@ -7,14 +7,25 @@ from statistics import median
 from typing import Any
 
 from monokernel.bench.subject import Subject
-from monokernel.bench.users import first_token_seconds
+from monokernel.bench.users import Prompts, time_first_token
 
 
 def measure(subject: Subject) -> Iterator[dict[str, Any]]:
-    settings = subject.settings
-    with subject.engine(1, max(settings.prompts) + 1) as engine:
-        for length in settings.prompts:
+    s = subject.settings
+    # The second slot's pages keep the cached prompt from being evicted.
+    with subject.engine(2, s.prompts[-1] + s.deltas[-1] + 1) as engine:
+        prompts = Prompts(engine.config.vocab)
+
+        def row(cached: list[int], length: int) -> dict[str, Any]:
             warm_up, *runs = (
-                1e3 * first_token_seconds(engine, length, n) for n in range(1 + settings.repeats)
+                1e3 * time_first_token(engine, cached + prompts.fresh(length), len(cached))
+                for _ in range(1 + s.repeats)
             )
-            yield {"prompt": length, "median_ms": median(runs), "runs_ms": runs, "warm_up_ms": warm_up}
+            times = {"median_ms": median(runs), "runs_ms": runs, "warm_up_ms": warm_up}
+            return {"prompt": length, "cached": len(cached), **times}
+
+        for length in s.prompts:
+            yield row([], length)
+        time_first_token(engine, history := prompts.fresh(s.prompts[-1]))
+        for length in s.deltas:
+            yield row(history, length)

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from monokernel.bench import products
 from monokernel.bench.subject import Subject
 from monokernel.errors import MonokernelError
 from monokernel.kernel.compiler import Program, compile_programs
@@ -68,6 +69,7 @@ def measure(subject: Subject) -> Iterator[dict[str, Any]]:
         yield {"probe": name, "us": 1e6 * seconds}
         seconds, bandwidth = probes.exchange(name, streaming=True)
         yield {"probe": f"{name}_streaming", "us": 1e6 * seconds, "gb_per_s": bandwidth / 1e9}
+    yield from products.measure(gpu, settings.probe_rounds)
 
 
 class Probes:

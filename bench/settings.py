@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import json
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from monokernel.errors import MonokernelError
-from monokernel.kernel.tuning import Tuning, default_tuning
+from monokernel.kernel.tuning import Tuning
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,17 +16,23 @@ class Settings:
     #: "cuda" or "cpu".
     device: str = "cuda"
     commit: str | None = None
-    #: Fields of `Tuning` that differ from the card's default.
-    tuning: dict[str, int] = field(default_factory=dict)
+    #: Fields of `Tuning` that differ from the card's default. None takes what `Engine` would.
+    tuning: dict[str, int] | None = None
     batches: tuple[int, ...] = (1, 2, 4, 8, 10, 16)
-    #: In rising order. The first is the headline: `decode` times it for longer, and the other parts use it.
+    #: In rising order. The first is the headline, and users share three quarters of the last.
     contexts: tuple[int, ...] = (256, 1024, 2048, 3072, 4096)
     steps: int = 128
-    #: In rising order. `compare` uses the last.
+    #: In rising order. The last is also what `compare` prefills, and what deltas and agents' turns follow.
     prompts: tuple[int, ...] = (256, 3072)
+    deltas: tuple[int, ...] = (16, 128, 512)
     repeats: int = 3
-    #: The batch that `compare` and `trace` measure beside one user.
+    #: The batch that is measured beside one user.
     users: int = 10
+    #: An agent's turns, the mean tokens of a tool result and of a reply, and its growth before compaction.
+    turns: int = 12
+    tool_tokens: int = 128
+    reply_tokens: int = 96
+    growth: int = 1024
     #: llama-bench, or its folder.
     peer: str | None = None
     probe_mib: int = 2048
@@ -35,9 +41,10 @@ class Settings:
     #: A synthetic model's GGUF, once it has been exported.
     exported: str | None = None
 
-    def tuning_for(self, arch: int) -> Tuning:
-        changes: dict[str, Any] = self.tuning
-        return replace(default_tuning(arch), **changes)
+    @property
+    def shared(self) -> int:
+        """The tokens of the last context that users have in common, where they share any."""
+        return self.contexts[-1] * 3 // 4
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))
@@ -50,13 +57,16 @@ class Settings:
         return cls(**values)
 
 
-def parse_tuning(text: str) -> dict[str, int]:
-    """Read "depth=6,tagged=0"."""
+def parse_tuning(text: str) -> dict[str, int] | None:
+    """Read "depth=2,tagged=0", or "default" for no change."""
+    if not text:
+        return None
     kinds = {knob: type(value) for knob, value in asdict(Tuning()).items()}
     changes = {}
     for item in filter(None, text.split(",")):
         name, _, value = (word.strip() for word in item.partition("="))
-        if name not in kinds or not (value.isdecimal() and len(value) < 10):
+        if name in kinds and value.isdecimal() and len(value) < 10:
+            changes[name] = kinds[name](int(value))
+        elif item != "default":
             raise MonokernelError(f"{item!r} is not KNOB=NUMBER, with KNOB one of {', '.join(kinds)}.")
-        changes[name] = kinds[name](int(value))
     return changes

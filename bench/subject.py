@@ -7,7 +7,7 @@ import platform
 import subprocess
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -17,6 +17,9 @@ import monokernel
 from monokernel.bench.settings import Settings
 from monokernel.errors import MonokernelError
 from monokernel.kernel.compiler import nvrtc_version
+from monokernel.kernel.plan import Plan, make_plan
+from monokernel.kernel.tuned import load_tuned
+from monokernel.kernel.tuning import Tuning, default_tuning
 from monokernel.loader.model import Model, load_model
 from monokernel.loader.synthetic import write_synthetic
 from monokernel.runtime.cuda.driver import Gpu
@@ -32,11 +35,10 @@ class Skipped(Exception):
 
 class Subject:
     def __init__(self, settings: Settings) -> None:
-        if settings.tuning and settings.device != "cuda":
+        if settings.tuning is not None and settings.device != "cuda":
             raise MonokernelError("--tuning acts on the CUDA kernel, and the device is cpu.")
         self.settings = settings
         self._gpu = gpu = Gpu() if settings.device == "cuda" else None
-        self.tuning = settings.tuning_for(gpu.arch) if gpu else None
         self.kind = "cpu" if gpu is None else "emulator" if gpu.name.startswith("Emulated") else "gpu"
         self._nvml: Any = None
         if gpu and self.kind == "gpu":
@@ -57,9 +59,29 @@ class Subject:
     def model(self) -> Model:
         return load_model(self.settings.exported or self.settings.model)
 
-    def engine(self, users: int, context: int) -> Engine:
-        device = self.settings.device
-        return Engine(self.model, device=device, max_batch=users, max_context=context, _tuning=self.tuning)
+    @cached_property
+    def tuning(self) -> Tuning | None:
+        """The stored winner, unless the settings fix one. None on the cpu."""
+        if (gpu := self._gpu) is None:
+            return None
+        changes: dict[str, Any] | None = self.settings.tuning
+        stored = load_tuned(self.model.outline, gpu.name, gpu.sms) if changes is None else None
+        return stored or replace(default_tuning(gpu.arch), **(changes or {}))
+
+    def plan(self, kv_type: str = "f16") -> Plan:
+        gpu, weights = self.gpu, self.model.outline
+        return make_plan(
+            weights,
+            gpu.arch,
+            blocks=gpu.sms,
+            shared_bytes=gpu.shared_bytes,
+            tuning=self.tuning,
+            kv_type=kv_type,
+        )
+
+    def engine(self, users: int, context: int, **options: Any) -> Engine:
+        options |= {"device": self.settings.device, "max_batch": users, "max_context": context}
+        return Engine(self.model, _tuning=self.tuning, **options)
 
     @contextmanager
     def model_file(self) -> Iterator[Path]:

@@ -22,20 +22,34 @@ from monokernel.progress import notice
 
 
 def run_all(
-    parts: Sequence[str], settings: Settings, folder: Path, limit: int
+    parts: Sequence[str], settings: Settings, folder: Path, part_limit: int, total_limit: int
 ) -> Iterator[tuple[str, Result]]:
-    """Yields each part's result as it ends. `limit` is a part's seconds; `tune` gets its budget on top."""
+    """Yields each part's result as it ends. Limits are seconds; `tune` gets its budget on top of its own."""
+    deadline = time.monotonic() + total_limit
+
+    def left() -> float:
+        return max(round(deadline - time.monotonic(), 1), 0)
+
     with TemporaryDirectory(prefix="monokernel-") as scratch:
-        if set(parts) - {"doctor", "probe"}:
-            settings = _prepare(parts, settings, Path(scratch), limit)
-        for part in parts:
-            began = time.monotonic()
-            save(folder, part, {"status": "unfinished", "rows": []})
-            if part == "doctor":
+        prepared = settings
+        for index, part in enumerate(parts):
+            # A new winner needs builds of its own.
+            if left() and (index == 0 or (parts[index - 1] == "tune" and settings.tuning is None)):
+                prepared = _prepare(parts[index:], settings, Path(scratch), left())
+            began, limit = (
+                time.monotonic(),
+                min(part_limit + settings.tune_seconds * (part == "tune"), left()),
+            )
+            result: Result = {"status": "unfinished", "rows": []}
+            save(folder, part, result)
+            if not limit:
+                problem: str | None = f"the run's {total_limit} s were over before it began"
+            elif part == "doctor":
                 result, problem = _doctor(limit)
             else:
-                arguments = ["monokernel.bench.worker", part, str(folder), settings.to_json()]
-                problem = run_module(arguments, limit + settings.tune_seconds * (part == "tune"))
+                problem = run_module(
+                    ["monokernel.bench.worker", part, str(folder), prepared.to_json()], limit
+                )
                 result = read_run(folder)[part]
             if problem and not result["status"].startswith("failed"):
                 result["status"] = f"failed: {problem}"
@@ -69,19 +83,18 @@ def run_module(arguments: Sequence[str], limit: float, output: IO[bytes] | None 
     return f"its process exited with status {status}" if status else None
 
 
-def _prepare(parts: Sequence[str], settings: Settings, scratch: Path, limit: int) -> Settings:
+def _prepare(parts: Sequence[str], settings: Settings, scratch: Path, limit: float) -> Settings:
     """Compile, and export a synthetic model. If that fails, each part still tries for itself."""
     began, path = time.monotonic(), scratch / "model.gguf"
-    exporting = replace(settings, exported=str(path)) if settings.model.startswith(PREFIX) else settings
+    exports = settings.model.startswith(PREFIX) and set(parts) - {"doctor", "probe"}
+    exporting = replace(settings, exported=str(path)) if exports else settings
     arguments = ["monokernel.bench.worker", "prepare", str(scratch), exporting.to_json(), *parts]
     problem = run_module(arguments, limit)
     notice(f"Preparing failed: {problem}." if problem else f"Prepared in {time.monotonic() - began:.1f} s.")
     return exporting if path.exists() else settings
 
 
-def _doctor(limit: int) -> tuple[Result, str | None]:
-    if not (ROOT / "monokernel" / "cli" / "doctor.py").exists():
-        return {"status": "skipped: this version has no doctor command", "rows": []}, None
+def _doctor(limit: float) -> tuple[Result, str | None]:
     with TemporaryFile() as output:
         problem = run_module(["monokernel", "doctor"], limit, output)
         output.seek(0)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+from monokernel.bench.markdown import table
 from monokernel.bench.store import Result
 
 Rows = Sequence[Mapping[str, Any]]
@@ -22,6 +23,13 @@ _PROBES = {
     "hand_over": "Tagged hand-over of one row",
     "hand_over_streaming": "Tagged hand-over of one row, under a read stream",
 }
+_FEATURES = {
+    "lookup": "Lookup that finds nothing",
+    "drafts": "Verifying full drafts",
+    "penalties": "All three penalties",
+    "logprobs": "Log-probabilities, top 5",
+}
+_TURNS = {"first": "First turn", "later": "Later turns", "compacted": "After compaction"}
 
 
 def render(part: str, results: Mapping[str, Result]) -> str:
@@ -35,6 +43,7 @@ def render(part: str, results: Mapping[str, Result]) -> str:
         "probe": _probe,
         "decode": lambda rows: _decode(rows, bandwidth),
         "prefill": _prefill,
+        "agent": _agent,
         "trace": _trace,
         "compare": lambda rows: _compare(rows, result["measured_on"]),
         "tune": _tune,
@@ -62,21 +71,34 @@ def _conditions(result: Result) -> Iterable[str]:
     yield f"{', '.join(facts)}. Model: `{result['model']}`{' (random weights)' * result['synthetic']}."
 
 
-def _table(header: Sequence[str], lines: Iterable[Sequence[object]]) -> str:
-    cells = [list(header), *([str(cell).replace("|", "/") for cell in line] for line in lines)]
-    widths = [max(3, *map(len, column)) for column in zip(*cells, strict=True)]
-    cells.insert(1, ["-" * width for width in widths])
-    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in cells)
+def is_grid_cell(row: Mapping[str, Any]) -> bool:
+    """Whether a row of `decode` is plain decoding, with nothing shared."""
+    return "feature" not in row and not row.get("shared") and row.get("kv_type", "f16") == "f16"
+
+
+def trace_case(row: Mapping[str, Any]) -> str:
+    what = f"Prefill of {row['prefill']} rows" if "prefill" in row else f"Batch {row['batch']}"
+    return f"{what} at {row['context']:,}" + (f" ({row['shared']:,} shared)" if "shared" in row else "")
 
 
 def _probe(rows: Rows) -> Iterable[str]:
     def figure(row: Mapping[str, Any], key: str, style: str) -> str:
         return format(row[key], style) if key in row else ""
 
-    lines = (
-        [_PROBES[row["probe"]], figure(row, "us", ",.2f"), figure(row, "gb_per_s", ",.0f")] for row in rows
-    )
-    yield _table(["Probe", "µs", "GB/s"], lines)
+    plain = [row for row in rows if row["probe"] != "product"]
+    lines = ([_PROBES[r["probe"]], figure(r, "us", ",.2f"), figure(r, "gb_per_s", ",.0f")] for r in plain)
+    yield table(["Probe", "µs", "GB/s"], lines)
+    loops = {
+        (r["type"], r["rows"]): f"{r['weights_per_ns']:,.0f} ({r['gb_per_s']:,.0f})"
+        for r in rows
+        if r["probe"] == "product"
+    }
+    if loops:
+        yield "Each type's product loop alone, in weights a nanosecond (GB/s of packed weights):"
+        yield table(
+            ["Type", "Up to 8 rows", "Up to 16 rows"],
+            ([name, loops[name, 8], loops.get((name, 16), "")] for name, count in loops if count == 8),
+        )
 
 
 def _decode(rows: Rows, bandwidth: float | None) -> Iterable[str]:
@@ -89,45 +111,109 @@ def _decode(rows: Rows, bandwidth: float | None) -> Iterable[str]:
         return f"{row['batch'] * 1e6 / row['mean_us']:,.0f} ({share})"
 
     moved = "share of the probed bandwidth" if bandwidth else "bytes moved"
-    contexts = sorted({row["context"] for row in rows})
+    grid = [row for row in rows if is_grid_cell(row)]
+    contexts = sorted({row["context"] for row in grid})
     for caption, launch, show in (
         ("Microseconds a step in bursts, as median / mean / p99:", "burst", times),
         ("The same at one launch per step:", "step", times),
         (f"Tokens a second over all users, in bursts ({moved}):", "burst", rate),
     ):
         lines: dict[tuple[int, bool], dict[int, str]] = {}
-        for row in rows:
+        for row in grid:
             if row["launch"] == launch:
                 lines.setdefault((row["batch"], row["sampling"] == "greedy"), {})[row["context"]] = show(row)
         yield caption
-        yield _table(
+        yield table(
             ["Users", *(f"Context {context:,}" for context in contexts)],
             (
                 [f"{batch}{', greedy' * greedy}", *(cells.get(context, "") for context in contexts)]
                 for (batch, greedy), cells in sorted(lines.items())
             ),
         )
+    if shared := [row for row in rows if "feature" not in row and not is_grid_cell(row)]:
+        yield "With a shared prefix, in bursts:"
+        yield table(
+            ["Users", "Context", "Shared", "KV", "µs a step", "Tokens a second"],
+            (
+                [r["batch"], f"{r['context']:,}", f"{r['shared']:,}", r["kv_type"], times(r), rate(r)]
+                for r in shared
+            ),
+        )
+    if features := [row for row in rows if "feature" in row]:
+        yield "What a feature adds to the mean step:"
+        yield table(
+            ["Feature", "Users", "Context", "Drafts a step", "µs without", "µs with", "Change"],
+            (
+                [
+                    _FEATURES[r["feature"]],
+                    r["batch"],
+                    f"{r['context']:,}",
+                    f"{r['drafts_per_step']:.1f}",
+                    f"{r['plain_us']:,.0f}",
+                    f"{r['mean_us']:,.0f}",
+                    f"{r['mean_us'] / r['plain_us'] - 1:+.1%}",
+                ]
+                for r in features
+            ),
+        )
 
 
 def _prefill(rows: Rows) -> Iterable[str]:
-    yield _table(
-        ["Prompt tokens", "First token, ms", "Tokens a second"],
+    yield table(
+        ["New tokens", "Cached tokens", "First token, ms", "New tokens a second"],
         (
-            [f"{r['prompt']:,}", f"{r['median_ms']:,.1f}", f"{1e3 * r['prompt'] / r['median_ms']:,.0f}"]
+            [
+                f"{r['prompt']:,}",
+                f"{r.get('cached', 0):,}",
+                f"{r['median_ms']:,.1f}",
+                f"{1e3 * r['prompt'] / r['median_ms']:,.0f}",
+            ]
             for r in rows
         ),
     )
 
 
+def _agent(rows: Rows) -> Iterable[str]:
+    def column(row: Mapping[str, Any]) -> dict[str, str]:
+        rates, waits = row["user_tokens_per_s"], row["first_token_ms"]
+        return {
+            "System prompt / mean context, tokens": f"{row['system']:,} / {row['mean_context']:,.0f}",
+            "Turns / compactions": f"{sum(w['turns'] for w in waits.values()):,} / "
+            f"{waits.get('compacted', {}).get('turns', 0):,}",
+            "Prompt tokens / those prefilled": f"{row['prompt_tokens']:,} / {row['prefilled_tokens']:,}",
+            "Reply tokens a second, all users": f"{row['generated_tokens'] / row['seconds']:,.0f}",
+            "One user's rate in replies, median / slowest": f"{rates['median']:,.0f} / {rates['least']:,.0f}",
+            **{
+                f"{name}: ms to first token, median / most": (
+                    f"{waits[kind]['median']:,.1f} / {waits[kind]['most']:,.1f}" if kind in waits else ""
+                )
+                for kind, name in _TURNS.items()
+            },
+            "ms between tokens, median / p99 / most": " / ".join(
+                f"{ms:,.2f}" for ms in row["gap_ms"].values()
+            ),
+            "Stalls": f"{row['stalls']:,} of {row['gaps']:,}",
+        }
+
+    columns = {row["users"]: column(row) for row in reversed(rows)}
+    yield table(
+        ["Users", *map(str, columns)],
+        ([name, *(cells[name] for cells in columns.values())] for name in column(rows[0])),
+    )
+
+
 def _trace(rows: Rows) -> Iterable[str]:
-    keys = ("wait_us", "work_us", "finish_us", "per_step_us")
-    for row in rows:
-        lines = [[stage["stage"], *(f"{stage[key]:,.2f}" for key in keys)] for stage in row["stages"]]
-        total = sum(stage["per_step_us"] for stage in row["stages"])
-        yield f"Batch {row['batch']} at context {row['context']:,}, in microseconds:"
-        yield _table(
-            ["Stage", "Wait", "Work", "Finish", "In a step"], [*lines, ["all", "", "", "", f"{total:,.2f}"]]
-        )
+    def cell(stage: Mapping[str, Any]) -> str:
+        parts = " / ".join(f"{stage[key]:,.2f}" for key in ("wait_us", "work_us", "finish_us"))
+        return f"{stage['per_step_us']:,.0f} ({parts})" if stage["per_step_us"] else ""
+
+    stages = zip(*(row["stages"] for row in rows), strict=True)
+    totals = (f"{sum(stage['per_step_us'] for stage in row['stages']):,.0f}" for row in rows)
+    yield "Microseconds in a step (wait / work / finish, each time that the stage runs):"
+    yield table(
+        ["Stage", *map(trace_case, rows)],
+        [*([same[0]["stage"], *map(cell, same)] for same in stages), ["all", *totals]],
+    )
 
 
 def _compare(rows: Rows, measured_on: str) -> Iterable[str]:
@@ -145,7 +231,7 @@ def _compare(rows: Rows, measured_on: str) -> Iterable[str]:
         ratio = f"{row['peer_us'] / row['ours_us']:.2f}×" if fair else "not both on a GPU"
         lines.append([case, *times, "on" if row["flash_attention"] else "off", ratio])
     if lines:
-        yield _table(["Case", "monokernel", "llama.cpp", "Its flash attention", "Our speed over its"], lines)
+        yield table(["Case", "monokernel", "llama.cpp", "Its flash attention", "Our speed over its"], lines)
     if peer := rows[-1]["peer"]:
         yield (
             f"llama.cpp {peer['build_commit']} ({peer['backends']}) ran on {peer['gpu_info'] or 'the CPU'}. "
@@ -156,9 +242,9 @@ def _compare(rows: Rows, measured_on: str) -> Iterable[str]:
 
 def _tune(rows: Rows) -> Iterable[str]:
     cases = list(rows[0]["step_us"])
-    yield "Microseconds a step, as batch x context. Each change is made to the last line that was kept."
-    yield _table(
-        ["Change", *cases, "Outcome"],
+    yield "Microseconds a step, as batch x context. The last line that was kept is stored for `Engine`."
+    yield table(
+        ["Changes", *cases, "Outcome"],
         (
             [
                 row["change"],

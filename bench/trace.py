@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
+import gzip
+import json
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from monokernel.bench.steps import open_mapped, step_seconds
+from monokernel.bench.steps import decode_rows, open_mapped
+from monokernel.bench.subject import Subject
+from monokernel.cache import write_atomically
 from monokernel.kernel.structs import Moment, Stage
-from monokernel.kernel.tuning import Tuning, default_tuning
-from monokernel.loader.weights import Weights
-from monokernel.runtime.cuda.driver import Gpu
+from monokernel.limits import MAX_ROWS
+from monokernel.runtime.device import Row
+
+PERFETTO_FILE = "trace.perfetto.json.gz"
 
 
 def _name(stage: Stage) -> str:
@@ -70,10 +77,22 @@ class Timeline:
         return {"traceEvents": events, "displayTimeUnit": "ns"}
 
 
-def measure(weights: Weights, tuning: Tuning | None, rows: int, context: int) -> Timeline:
-    """The last step of a short burst. The stamps themselves slow it a little."""
-    with closing(Gpu()) as gpu:
-        tuning = replace(tuning or default_tuning(gpu.arch), trace=True)
-    with closing(open_mapped(weights, tuning, rows, context)) as device:
-        step_seconds(device, rows, context, steps=8)
-        return Timeline.from_stamps(device.read_trace())
+def measure(subject: Subject, folder: Path) -> Iterator[dict[str, Any]]:
+    """The step behind each target. The first is also saved for Perfetto. The stamps slow a step a little."""
+    s, tuning = subject.settings, replace(subject.plan().tuning, trace=True)
+    first, last, middle = s.contexts[0], s.contexts[-1], s.prompts[-1] // 2
+    cases: list[tuple[dict[str, int], list[Row]]] = [
+        *(({"batch": n, "context": first}, decode_rows(n, first)) for n in sorted({1, s.users})),
+        ({"batch": s.users, "context": last, "shared": s.shared}, decode_rows(s.users, last)),
+        ({"prefill": MAX_ROWS, "context": middle}, [Row(0, middle + i, i) for i in range(MAX_ROWS)]),
+    ]
+    for index, (label, rows) in enumerate(cases):
+        shape = (rows[-1].slot + 1, label["context"], label.get("shared", 0))
+        with closing(open_mapped(subject.model.weights, tuning, *shape)) as device:
+            for _ in range(2):  # The first launch warms up. Only the last step's stamps remain.
+                list(iter(device.launch(rows, min(s.steps, 8)).read, None))
+            timeline = Timeline.from_stamps(device.read_trace())
+        yield label | {"stages": timeline.table()}
+        if index == 0:
+            events = json.dumps(timeline.perfetto()).encode()
+            write_atomically(folder / PERFETTO_FILE, gzip.compress(events, 3))

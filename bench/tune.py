@@ -1,99 +1,176 @@
-"""Tries the kernel's choices one at a time, and keeps each that is both right and faster."""
+"""Searches the kernel's choices for the fastest that is right, and stores it for `Engine`."""
 
 from __future__ import annotations
 
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
+from statistics import geometric_mean
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from monokernel.bench.steps import open_mapped, step_seconds
+from monokernel.bench.subject import Subject
 from monokernel.errors import MonokernelError
 from monokernel.kernel.compiler import compile_plans
-from monokernel.kernel.plan import Plan
+from monokernel.kernel.tuned import store_tuned
 from monokernel.kernel.tuning import Tuning
+from monokernel.limits import MAX_BURST
 from monokernel.loader.weights import Weights
-from monokernel.runtime.cuda.device import CudaDevice
-from monokernel.runtime.device import Row
+from monokernel.runtime.device import Capacity, Device, Row
+from monokernel.runtime.devices import cpu_weight_bytes
+from monokernel.runtime.pages import pages_for
+from monokernel.runtime.reference import ReferenceDevice
 
-#: Most promising first. A choice that a card or the other choices rule out is passed over.
-CHOICES: dict[str, tuple[int, ...]] = {
+#: The values to try, most promising knob first. Any other flag is flipped, and any other number is halved
+#: and doubled.
+_VALUES = {
     "tagged": (False, True),
     "bulk_feed": (False, True),
     "depth": (2, 3, 4),
     "chunk_bytes": (4096, 6144, 8192, 12288),
     "scout_rows": (1, 2, 17),
-    "short_split": (16, 32, 64),
-    "long_split": (32, 64, 128),
-    "kv_ahead": (0, 32, 64),
+    "kv_ahead": (0, 1, 2),
+    "pass_tiles": (2, 4, 6, 8),
     "shared_kib": (163, 195, 227),
 }
-#: Rows and context of the steps that are timed. Their geometric mean is the score.
-CASES = ((1, 256), (1, 2048), (10, 256))
+_NOT_FOR_SPEED = ("trace", "turing_mma")
+#: The check's steps. They use both builds, and cross a page.
+_CHECKED = (range(16), range(16, 32), range(32, 40))
+#: Of the relative L2 error in any row's logits.
 _TOLERANCE = 1e-2
 #: A smaller gain is noise.
-_WORTH_KEEPING = 0.997
+_WORTH_KEEPING = 0.995
+
+#: A knob and its new value.
+Change = tuple[str, Any]
 
 
-def search(weights: Weights, budget_seconds: float, steps: int = 32) -> list[dict[str, Any]]:
-    """One row for each trial, starting with the card's default. The last row that is `kept` is the winner."""
-    deadline = time.monotonic() + budget_seconds
-    with closing(_open(weights, None)) as device:
-        plan, expected, best = device.plan, _logits(device), _time(device, steps)
-    trials = [{"change": "default", "tuning": asdict(plan.tuning), "step_us": best, "kept": True}]
-    for knob, values in CHOICES.items():
-        candidates = list(_variants(plan, knob, values))
-        if time.monotonic() < deadline and (os.cpu_count() or 1) > 2:
-            with suppress(MonokernelError):  # The trial itself reports it.
-                compile_plans(candidates)
-        for candidate in candidates:
+@dataclass(frozen=True, slots=True)
+class Trial:
+    tuning: Tuning
+    #: By case, unless it was rejected.
+    step_us: dict[str, float]
+    rejected: str | None = None
+
+    def beats(self, other: Trial) -> bool:
+        return not self.rejected and self.score < _WORTH_KEEPING * other.score
+
+    @property
+    def score(self) -> float:
+        return geometric_mean(self.step_us.values())
+
+
+def measure(subject: Subject) -> Iterator[dict[str, Any]]:
+    """One row for each trial. Each that is `kept` is stored at once, so a later fault cannot lose it."""
+    settings, gpu, weights, start = subject.settings, subject.gpu, subject.model.weights, subject.plan()
+    deadline = time.monotonic() + settings.tune_seconds
+    first, last = settings.contexts[0], settings.contexts[-1]
+    cases = dict.fromkeys([(1, first), (settings.users, first), (1, last)])
+    steps = min(max(settings.steps, 2), MAX_BURST)
+    expected = _reference_logits(weights)
+    checked_by = "start" if expected is None else "reference"
+
+    def attempt(tuning: Tuning) -> Trial:
+        nonlocal expected
+        try:
+            with closing(open_mapped(weights, tuning, settings.users, last)) as device:
+                logits = _logits(device)
+                expected = logits if expected is None else expected
+                error = (np.linalg.norm(logits - expected, axis=1) / np.linalg.norm(expected, axis=1)).max()
+                if not error < _TOLERANCE:
+                    raise MonokernelError(f"Its logits differ from the {checked_by}'s by {error:.1e}.")
+                times = {f"{n}x{at}": 1e6 * step_seconds(device, n, at, steps) for n, at in cases}
+                return Trial(tuning, times)
+        except MonokernelError as problem:
+            return Trial(tuning, {}, str(problem))
+
+    def attempt_all(tunings: Sequence[Tuning]) -> Iterator[Trial]:
+        """As many as time allows. Nothing compiles while a trial is timed."""
+        together = max((os.cpu_count() or 1) // 2, 1)
+        for index, tuning in enumerate(tunings):
             if time.monotonic() > deadline:
-                return trials
-            trial = _try(weights, candidate.tuning, expected, steps)
-            kept = "step_us" in trial and _score(trial["step_us"]) < _WORTH_KEEPING * _score(best)
-            trials.append({"change": f"{knob}={getattr(candidate.tuning, knob)}", **trial, "kept": kept})
-            if kept:
-                plan, best = candidate, trial["step_us"]
-    return trials
+                return
+            if index % together == 0:
+                with suppress(MonokernelError):  # The trial itself reports it.
+                    compile_plans([replace(start, tuning=t) for t in tunings[index : index + together]])
+            yield attempt(tuning)
+
+    base = attempt(start.tuning)
+    if base.rejected:
+        raise MonokernelError(f"The starting tuning fails. {base.rejected} Run `monokernel doctor`.")
+    for trial, kept in search(base, attempt_all, gpu.arch):
+        if kept:
+            store_tuned(weights, gpu.name, gpu.sms, trial.tuning)
+        before = asdict(start.tuning)
+        change = ",".join(f"{k}={v:d}" for k, v in asdict(trial.tuning).items() if v != before[k])
+        outcome = {"rejected": trial.rejected} if trial.rejected else {"step_us": trial.step_us}
+        yield {"change": change or "none", **outcome, "kept": kept, "checked_by": checked_by}
 
 
-def _variants(plan: Plan, knob: str, values: tuple[Any, ...]) -> Iterator[Plan]:
-    for value in values:
-        with suppress(MonokernelError):
-            tuning = replace(plan.tuning, **{knob: value})
-            if tuning != plan.tuning and (plan.arch >= 90 or not tuning.bulk_feed):
-                yield replace(plan, tuning=tuning)
+def search(
+    best: Trial, attempt_all: Callable[[Sequence[Tuning]], Iterator[Trial]], arch: int
+) -> Iterator[tuple[Trial, bool]]:
+    """Each trial, and whether it is the best so far.
+
+    A round tries every single change to the best, then those that gained, piled up in order of gain. Neither
+    list depends on its own results, so each can compile in parallel.
+    """
+    yield best, True
+    tried, base = {best.tuning}, None
+    while best is not base:
+        base = best
+        singles = {t: c for c in _changes(base.tuning) if (t := _apply(base.tuning, c, arch))}
+        gains = []
+        for trial in attempt_all([tuning for tuning in singles if tuning not in tried]):
+            tried.add(trial.tuning)
+            gains += [trial] * trial.beats(base)
+            best = trial if trial.beats(best) else best
+            yield trial, best is trial
+
+        piles, knobs = [base.tuning], set()
+        for trial in sorted(gains, key=lambda trial: trial.score):
+            change = singles[trial.tuning]
+            if change[0] not in knobs and (pile := _apply(piles[-1], change, arch)):
+                knobs.add(change[0])
+                piles.append(pile)
+        for trial in attempt_all([tuning for tuning in piles if tuning not in tried]):
+            tried.add(trial.tuning)
+            best = trial if trial.beats(best) else best
+            yield trial, best is trial
 
 
-def _try(weights: Weights, tuning: Tuning, expected: NDArray[np.float32], steps: int) -> dict[str, Any]:
-    try:
-        with closing(_open(weights, tuning)) as device:
-            error = np.linalg.norm(_logits(device) - expected, axis=1) / np.linalg.norm(expected, axis=1)
-            if not error.max() < _TOLERANCE:
-                raise MonokernelError(f"Its logits differ from the default's by {error.max():.1e}.")
-            return {"tuning": asdict(tuning), "step_us": _time(device, steps)}
-    except MonokernelError as error:
-        return {"tuning": asdict(tuning), "rejected": str(error)}
+def _changes(tuning: Tuning) -> Iterator[Change]:
+    now = asdict(tuning)
+    for knob in dict.fromkeys([*_VALUES, *now]):
+        if knob in now and knob not in _NOT_FOR_SPEED:
+            value = now[knob]
+            others = [not value] if isinstance(value, bool) else [value // 2, value * 2]
+            yield from ((knob, other) for other in _VALUES.get(knob, others))
 
 
-def _open(weights: Weights, tuning: Tuning | None) -> CudaDevice:
-    return open_mapped(weights, tuning, max(rows for rows, _ in CASES), max(context for _, context in CASES))
+def _apply(tuning: Tuning, change: Change, arch: int) -> Tuning | None:
+    """None for a change that the card or the other choices rule out."""
+    with suppress(MonokernelError):
+        changed = replace(tuning, **{change[0]: change[1]})
+        if arch >= 90 or not changed.bulk_feed:
+            return changed
+    return None
 
 
-def _logits(device: CudaDevice) -> NDArray[np.float32]:
-    """Of a prompt that crosses a page, through both builds."""
-    chunks = (range(16), range(16, 32), range(32, 40))
-    return np.concatenate([device.logits([Row(0, p, 3 * p + 1) for p in chunk]) for chunk in chunks])
+def _reference_logits(weights: Weights) -> NDArray[np.float32] | None:
+    """None if the model in float32 would take over half of the host's memory."""
+    if 2 * cpu_weight_bytes(weights) > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
+        return None
+    length = _CHECKED[-1].stop
+    with closing(ReferenceDevice(weights, Capacity(1, length, pages_for(length)))) as device:
+        device.map_pages(0, 0, range(pages_for(length)))
+        return _logits(device)
 
 
-def _time(device: CudaDevice, steps: int) -> dict[str, float]:
-    return {f"{rows}x{context}": 1e6 * step_seconds(device, rows, context, steps) for rows, context in CASES}
-
-
-def _score(step_us: dict[str, float]) -> float:
-    return float(np.exp(np.mean(np.log(list(step_us.values())))))
+def _logits(device: Device) -> NDArray[np.float32]:
+    return np.concatenate([device.logits([Row(0, p, 3 * p + 1) for p in step]) for step in _CHECKED])

@@ -54,38 +54,57 @@ _OPTIONS: dict[str, Callable[[Any], Any]] = {
         show_envvar=True,
     ),
     "tuning": click.option(
-        "--tuning", default="", metavar="KNOB=N,...", help="Change the card's default tuning."
+        "--tuning",
+        default="",
+        metavar="KNOB=N,...",
+        help="Changes to the card's default tuning, or `default`. Either overrides a stored tuning.",
     ),
     "batches": _setting("batches", _Numbers(MAX_ROWS), "Users who decode together."),
     "contexts": _setting(
-        "contexts", _Numbers(_MAX_TOKENS), "Cached tokens. compare and trace use the least."
+        "contexts", _Numbers(_MAX_TOKENS), "Cached tokens. Users share 3/4 of the greatest."
     ),
     "steps": _setting(
         "steps", click.IntRange(1, _MAX_TOKENS), "Timed steps. decode doubles its first column's."
     ),
-    "prompts": _setting("prompts", _Numbers(_MAX_TOKENS), "Prompt lengths. compare uses the greatest."),
-    "repeats": _setting(
-        "repeats", click.IntRange(1, 1000), "Runs of a prefill, and of the peer in each turn."
+    "prompts": _setting(
+        "prompts", _Numbers(_MAX_TOKENS), "Prompt lengths. Deltas, agent and compare use the greatest."
     ),
-    "users": _setting(
-        "users", click.IntRange(1, MAX_ROWS), "The batch to compare and trace beside one user."
+    "deltas": _setting("deltas", _Numbers(_MAX_TOKENS), "New tokens after a cached prompt."),
+    "repeats": _setting(
+        "repeats", click.IntRange(1, 100), "Runs of a prefill, a feature, or the peer in a turn."
+    ),
+    "users": _setting("users", click.IntRange(1, MAX_ROWS), "The batch to measure beside one user."),
+    "turns": _setting("turns", click.IntRange(1, 10_000), "Turns of each agent."),
+    "tool_tokens": _setting(
+        "tool_tokens", click.IntRange(1, _MAX_TOKENS >> 4), "A tool result's mean length."
+    ),
+    "reply_tokens": _setting("reply_tokens", click.IntRange(3, _MAX_TOKENS >> 4), "A reply's mean length."),
+    "growth": _setting(
+        "growth", click.IntRange(1, _MAX_TOKENS), "Tokens that an agent adds before it compacts."
     ),
     "peer": _setting("peer", str, "llama-bench, or its folder. Default: on PATH.", metavar="PATH"),
     "probe_mib": _setting("probe_mib", click.IntRange(1, 8192), "The buffer that the probes read."),
     "probe_rounds": _setting("probe_rounds", click.IntRange(1, 5000), "Repetitions in a probe."),
     "tune_seconds": _setting("tune_seconds", click.IntRange(0, 86_400), "The search's time budget."),
 }
-#: Each part's help and options, most important first.
+#: Each part's help and options, in the order that `all` runs them.
 _PARTS = {
-    "probe": ("The card's bandwidth, and the costs of launching and signalling.", "probe_mib probe_rounds"),
-    "decode": ("Token-to-token time, by batch and context.", "tuning batches contexts steps"),
-    "prefill": ("Time to first token.", "tuning prompts repeats"),
-    "trace": ("Where a step's time goes. With --out, also as a Perfetto file.", "tuning contexts users"),
+    "probe": ("The card's bandwidth, signalling costs and product loops.", "probe_mib probe_rounds"),
+    "tune": ("Try the kernel's choices, and store the fastest.", "tuning contexts steps users tune_seconds"),
+    "decode": (
+        "Token-to-token time, by batch, context and feature.",
+        "tuning batches contexts steps repeats users",
+    ),
+    "prefill": ("Time to first token, cold and for a delta.", "tuning prompts deltas repeats"),
+    "agent": (
+        "Persistent users with a shared prompt, tool results and compaction.",
+        "tuning prompts users turns tool_tokens reply_tokens growth",
+    ),
+    "trace": ("Where a step's time goes. With --out, also for Perfetto.", "tuning contexts prompts users"),
     "compare": (
         "The same file on llama.cpp, interleaved.",
         "tuning contexts steps prompts repeats users peer",
     ),
-    "tune": ("Try the kernel's choices, and report the fastest.", "tune_seconds"),
 }
 _ALL = ("doctor", *_PARTS)
 _FOLDER = click.Path(file_okay=False, path_type=Path)
@@ -96,7 +115,7 @@ def _with_options(*names: str) -> Callable[[F], F]:
         for name in reversed(names):
             function = _OPTIONS[name](function)
         function = click.option("--json", "as_json", is_flag=True, help="Print JSON, not tables.")(function)
-        return click.option("--out", type=_FOLDER, help="Save to results.json in this folder.")(function)
+        return click.option("--out", type=_FOLDER, help="Save results.json and plots here.")(function)
 
     return decorate
 
@@ -137,6 +156,7 @@ def _add_part(part: str, text: str, names: str) -> None:
     @_with_options("model", "device", "commit", *names.split())
     def run(out: Path | None, as_json: bool, **options: Any) -> None:
         from monokernel.bench.parts import run_part
+        from monokernel.bench.plots import write_plots
         from monokernel.bench.store import read_run
         from monokernel.bench.tables import render
 
@@ -144,6 +164,8 @@ def _add_part(part: str, text: str, names: str) -> None:
             run_part(part, _checked(options), folder)
             results = read_run(folder)
         click.echo(json.dumps({part: results[part]}) if as_json else render(part, results))
+        if out:
+            write_plots({part: results[part]}, out)
 
 
 for _part, (_text, _names) in _PARTS.items():
@@ -169,18 +191,33 @@ def _part_names(_context: click.Context, _parameter: click.Parameter, value: str
 @click.option(
     "--time-limit",
     type=click.IntRange(1, 86_400),
-    default=300,
+    default=180,
     show_default=True,
     help="Seconds after which a part is stopped. tune gets its budget on top.",
 )
+@click.option(
+    "--total-limit",
+    type=click.IntRange(1, 86_400),
+    default=470,
+    show_default=True,
+    help="Seconds after which the whole run is stopped.",
+)
 @_with_options(*_OPTIONS)
 def run_all(
-    parts: list[str], skip: list[str], time_limit: int, out: Path | None, as_json: bool, **options: Any
+    parts: list[str],
+    skip: list[str],
+    time_limit: int,
+    total_limit: int,
+    out: Path | None,
+    as_json: bool,
+    **options: Any,
 ) -> None:
     """Every part, each in its own process, saving as it goes."""
     from monokernel.bench import suite
+    from monokernel.bench.plots import write_plots
     from monokernel.bench.store import read_run
     from monokernel.bench.tables import render
+    from monokernel.bench.targets import render_targets
     from monokernel.progress import notice
 
     if not (parts := [part for part in parts if part not in skip]):
@@ -190,7 +227,7 @@ def run_all(
     previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         with _run_folder(out) as folder:
-            for part, result in suite.run_all(parts, _checked(options), folder, time_limit):
+            for part, result in suite.run_all(parts, _checked(options), folder, time_limit, total_limit):
                 results[part] = result
                 notice(f"{part}: {result['status'].partition(':')[0]} after {result['seconds']} s.")
                 if not as_json:
@@ -199,15 +236,20 @@ def run_all(
         signal.signal(signal.SIGTERM, previous)
     if as_json:
         click.echo(json.dumps(results))
+    elif targets := render_targets(results):
+        click.echo(targets)
+    if out:
+        write_plots(results, out)
     if failed := [part for part, result in results.items() if result["status"].startswith("failed")]:
         raise click.ClickException(f"These parts failed: {', '.join(failed)}.")
 
 
 @command.command()
 @click.argument("run", type=_FOLDER, required=False)
-def publish(run: Path | None) -> None:
+@click.option("--unfinished", is_flag=True, help="Also file the rows of parts that failed or were stopped.")
+def publish(run: Path | None, unfinished: bool) -> None:
     """File the GPU results in the folder RUN under bench/results, and regenerate docs/benchmarks.md."""
     from monokernel.bench import publish
 
-    for path in publish.publish(run):
+    for path in publish.publish(run, unfinished=unfinished):
         click.echo(f"Wrote {path}")

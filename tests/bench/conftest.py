@@ -1,12 +1,15 @@
 import json
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 from click.testing import CliRunner
 
 from monokernel.bench.subject import ROOT
+from monokernel.cache import cache_dir
 from monokernel.cli.main import main
+from monokernel.runtime.reference import ReferenceDevice
 
 
 @pytest.fixture
@@ -62,3 +65,46 @@ def program(tmp_path):
         return path
 
     return write
+
+
+@pytest.fixture
+def own_store(tmp_path, monkeypatch):
+    """A cache with the usual compiled kernels, whose tuned winners reach no other test."""
+    (kernels := cache_dir().absolute() / "kernels").mkdir(parents=True, exist_ok=True)
+    (tmp_path / "cache").mkdir()
+    (tmp_path / "cache" / "kernels").symlink_to(kernels)
+    monkeypatch.setenv("MONOKERNEL_CACHE", str(tmp_path / "cache"))
+
+
+@pytest.fixture
+def steps(monkeypatch):
+    """Every step that the cpu device delivers. Positions are as they would be with no draft accepted."""
+    log, launch = [], ReferenceDevice.launch
+
+    class Logged:
+        def __init__(self, device, rows, steps=1):
+            burst, self.index = launch(device, rows, steps), 0
+            self.stop, self.close, self.details, self._read = (
+                burst.stop,
+                burst.close,
+                burst.details,
+                burst.read,
+            )
+            tables = device._page_table[sorted({row.slot for row in rows}), : rows[0].position // 32]
+            common = int((tables == tables[0]).all(axis=0).sum()) if len(tables) > 1 else 0
+            self.facts = {
+                "rows": rows,
+                "burst": steps,
+                "common_pages": common,
+                "kv_type": device.capacity.kv_type,
+            }
+
+        def read(self):
+            if (tokens := self._read()) is not None:
+                positions = [row.position + self.index for row in self.facts["rows"]]
+                log.append(SimpleNamespace(**self.facts, positions=positions))
+                self.index += 1
+            return tokens
+
+    monkeypatch.setattr(ReferenceDevice, "launch", lambda *arguments: Logged(*arguments))
+    return log

@@ -1,15 +1,20 @@
 """The figures in here are made up, and are only ever written to a temporary folder."""
 
+from xml.etree import ElementTree
+
 import pytest
 
 from monokernel import MonokernelError
+from monokernel.bench import plots
 from monokernel.bench.publish import DOCS, publish, regenerated
 from monokernel.bench.store import save, write_results
+from monokernel.bench.targets import render_targets
 
 CLOCKS = {"clocks": {"sm_mhz": 1500, "memory_mhz": 2000}}
 READ = {"probe": "read", "gb_per_s": 2000}
 CELL = {"batch": 10, "context": 256, "sampling": "sampled", "launch": "burst", "step_bytes": 10**9}
 CELL |= {"median_us": 900, "mean_us": 1000, "p99_us": 1200}
+PREFILL = {"prompt": 3072, "cached": 0, "median_ms": 250}
 PEER = {"build_commit": "abc", "backends": "CUDA", "gpu_info": "NVIDIA Test Card"}
 CASE = {"case": "prefill", "prompt": 9, "ours_us": 2e3, "peer_us": 5e3, "flash_attention": True, "peer": PEER}
 
@@ -36,7 +41,7 @@ def test_a_run_is_filed_under_its_card_and_appears_in_the_docs(folders):
     run, published, docs = folders
     for part, row in (("probe", READ), ("decode", CELL), ("compare", CASE)):
         save(run, part, result(row))
-    save(run, "prefill", result(status="failed: it crashed"))
+    save(run, "prefill", result(PREFILL, status="failed: it crashed"))
     publish(*folders)
 
     files = sorted(str(path.relative_to(published)) for path in published.rglob("*.json"))
@@ -44,9 +49,49 @@ def test_a_run_is_filed_under_its_card_and_appears_in_the_docs(folders):
     text = docs.read_text()
     for expected in ("900 / 1,000 / 1,200", "10,000 (50%)", "2.50×", "SM 1,500 MHz", "(random weights)"):
         assert expected in text
-    assert text.endswith(DOCS.read_text().partition("## Method")[2])
+    assert text.endswith(DOCS.read_text().partition("<!-- End of the generated part. -->")[2])
     publish(None, published, docs)
     assert docs.read_text() == text
+
+    publish(*folders, unfinished=True)
+    assert "### prefill\n\nStatus: failed: it crashed." in docs.read_text()
+
+
+def test_a_plot_is_small_and_repeatable_and_goes_when_it_cannot_be_redrawn(folders, monkeypatch, capsys):
+    pytest.importorskip("matplotlib")
+    run, published, docs = folders
+    save(run, "decode", result(CELL, CELL | {"context": 1024, "mean_us": 1500}))
+    publish(*folders)
+    drawn = (plot := published / "test-card" / "decode.svg").read_bytes()
+    labels = {element.text for element in ElementTree.fromstring(drawn).iter()}
+    assert {"256", "1024", "synthetic:tiny (random weights) on NVIDIA Test Card"} <= labels
+    assert len(drawn) < 30_000 and "(../bench/results/test-card/decode.svg)" in docs.read_text()
+    publish(*folders)
+    assert plot.read_bytes() == drawn
+
+    monkeypatch.setattr(plots, "find_spec", lambda name: None)
+    publish(*folders)
+    assert not plot.exists() and ".svg" not in docs.read_text().partition("<!-- End")[0]
+    assert "matplotlib is missing" in capsys.readouterr().err
+
+
+def test_each_target_is_judged_by_its_own_case():
+    shared = CELL | {"context": 4096, "shared": 3072, "mean_us": 1100, "p99_us": 1215}
+    decoys = [shared | {"kv_type": "q8", "mean_us": 1}, CELL | {"launch": "step", "mean_us": 1}]
+    peer = CASE | {"case": "decode", "batch": 1, "context": 256}
+    rows = {"decode": [*decoys, CELL, shared], "prefill": [PREFILL], "compare": [peer]}
+    results = {part: result(*rows[part], model="synthetic:qwen3-1.7b") for part in rows}
+    lines = [[cell.strip() for cell in line.split("|")] for line in render_targets(results).splitlines()[-6:]]
+    assert [(line[2], line[5]) for line in lines] == [
+        ("", "not measured"),
+        ("2.50×", "target met"),
+        ("1,000 µs", "target met"),
+        ("1,100 µs", "goal met"),
+        ("1.35", "missed"),
+        ("250 ms", "missed"),
+    ]
+    assert render_targets({"decode": result(CELL)}) is None
+    assert render_targets({"decode": results["decode"] | {"measured_on": "emulator"}}) is None
 
 
 @pytest.mark.parametrize("kind", ["emulator", "cpu"])

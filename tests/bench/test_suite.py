@@ -2,7 +2,9 @@
 
 import gzip
 import json
+import shutil
 import time
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -12,6 +14,7 @@ from monokernel.bench.suite import run_module
 
 CPU = ("-m", "synthetic:tiny", "--device", "cpu")
 SMALL = ("--batches", "1,2", "--contexts", 4, "--steps", 2, "--prompts", 8, "--users", 2, "--repeats", 1)
+SMALL += ("--deltas", 4, "--turns", 3, "--tool-tokens", 4, "--reply-tokens", 3, "--growth", 60)
 
 #: Answers for one user, then does `{fault}` to the prefill case.
 FAULTY_PEER = """
@@ -69,6 +72,14 @@ def test_a_part_that_crashes_or_hangs_keeps_its_rows_and_loses_no_other(
     assert "not GPU times" in done.stdout
 
 
+def test_the_whole_run_ends_at_its_limit(bench, program, tmp_path):
+    peer = program("llama-bench", "import time; time.sleep(600)")
+    options = ("--parts", "compare,prefill", "--total-limit", 1, "--peer", peer, "--out", tmp_path / "run")
+    assert bench("all", *CPU, *SMALL, *options).exit_code == 1
+    compare, prefill = read_run(tmp_path / "run").values()
+    assert compare["status"].startswith("failed") and "s were over before it began" in prefill["status"]
+
+
 def test_a_process_is_stopped_at_its_limit():
     assert (
         run_module(["timeit", "import time; time.sleep(600)"], 0.2) == "it was stopped at its limit of 0.2 s"
@@ -82,7 +93,7 @@ def test_a_process_is_stopped_at_its_limit():
         (("decode", "--contexts", "1K"), "'1K' is not a valid integer"),
         (("decode", "--tuning", "deep=1"), "'deep=1' is not KNOB=NUMBER"),
         (("decode", "--tuning", "depth=2"), "the device is cpu"),
-        (("all", "--parts", "agent"), "There is no part 'agent'"),
+        (("all", "--parts", "agents"), "There is no part 'agents'"),
         (("all", "--parts", "tune", "--skip", "tune"), "nothing to run"),
         (("all", "--peer", "no-such-llama-bench"), "There is no llama-bench to run"),
         (("all", "-m", "synthetic:huge"), "There is no synthetic model"),
@@ -102,28 +113,18 @@ def test_another_programs_results_file_is_left_alone(bench, tmp_path):
 
 
 @pytest.mark.slow
-def test_every_part_runs_on_the_emulator_and_cannot_be_published(bench, emulated, tmp_path):
-    options = (
-        "--probe-mib",
-        1,
-        "--probe-rounds",
-        2,
-        "--tune-seconds",
-        0,
-        "--tuning",
-        "depth=2",
-        "--skip",
-        "doctor",
-    )
-    done = emulated(
-        "-m", "monokernel", "bench", "all", "-m", "synthetic:tiny", *SMALL, *options, "--out", tmp_path
-    )
+def test_every_part_runs_on_the_emulator_and_cannot_be_published(bench, emulated, tmp_path, own_store):
+    options = ("--probe-mib", 1, "--probe-rounds", 2, "--tune-seconds", 0, "--tuning", "depth=2")
+    done = emulated("-m", "monokernel", "bench", "all", *CPU[:2], *SMALL, *options, "--out", tmp_path)
     assert done.returncode == 0, done.stderr
+    assert "Compiling" not in done.stderr.partition("Prepared in")[2]
     results = read_run(tmp_path)
-    assert list(results) == ["probe", "decode", "prefill", "trace", "compare", "tune"]
+    assert list(results) == ["doctor", "probe", "tune", "decode", "prefill", "agent", "trace", "compare"]
     for part, result in results.items():
-        assert (result["measured_on"], result["tuning"]["depth"]) == ("emulator", 2)
-        assert result["rows"] or part == "compare"
+        assert result["rows"] or (part == "compare" and not shutil.which("llama-bench"))
+        assert part == "doctor" or (result["measured_on"], result["tuning"]["depth"]) == ("emulator", 2)
     events = json.loads(gzip.decompress((tmp_path / "trace.perfetto.json.gz").read_bytes()))["traceEvents"]
     assert {event["tid"] for event in events} == {0, 1, 2, 3}
+    if find_spec("matplotlib"):
+        assert ["not GPU times" in plot.read_text() for plot in tmp_path.glob("*.svg")] == [True] * 3
     assert "a run on the emulator" in bench("publish", tmp_path).stderr
