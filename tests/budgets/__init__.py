@@ -1,0 +1,1 @@
+"""The budgets that need no GPU. `python -m tests.budgets` prints them."""

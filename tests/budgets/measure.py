@@ -1,0 +1,168 @@
+"""Turns the emulator's counts and the machine code into one figure for each budget."""
+
+import json
+import re
+import shutil
+import subprocess
+import sysconfig
+import tempfile
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from monokernel.bench.decode import step_bytes
+from monokernel.errors import MonokernelError
+from monokernel.kernel.compiler import compile_plans, sources
+from monokernel.kernel.formats import TILE
+from monokernel.kernel.plan import make_plan
+from monokernel.loader.synthetic import SHAPES, outline_weights
+from tests.budgets.workloads import CONTEXT, MODEL, ROWS
+from tests.emulator.cards import CARDS
+from tests.kernel.emulate import emulate
+
+#: A line inlined from one of these functions reads activations or polls: a strong load, or a look at logits.
+_READS_ACTIVATIONS = re.compile(r"load_(relaxed|acquire|from_host)\w*|sample")
+#: Each type's limit, and its mmas for 256 weights. Minima take one of their own.
+_LOOPS = {"Q4_0": (13, 1), "Q4_K": (None, 2), "Q6_K": (None, 1)}
+_COSTLY_CALL = re.compile("Memcpy|Memset|Alloc|Free|Synchronize")
+_SECTOR_BYTES = 32
+
+
+@dataclass(frozen=True)
+class Budget:
+    name: str
+    measured: float
+    #: None for a figure that is only listed.
+    limit: float | None
+    #: The decimals that are shown, and that count.
+    decimals: int = 0
+
+    @property
+    def missed(self):
+        return self.limit is not None and round(self.measured, self.decimals) > self.limit
+
+
+def reads():
+    """In whole sectors, so that bytes which a load fetches and does not use count too."""
+    for rows in ROWS:
+        sectors = sum(
+            counts["global_sectors_read"]
+            for place, counts in _steps("default")[str(rows)]["lines"].items()
+            if not any(map(_READS_ACTIVATIONS.fullmatch, _functions(place)))
+        )
+        ratio = sectors * _SECTOR_BYTES / step_bytes(MODEL.outline(), rows * (CONTEXT + 1), "f16")
+        yield Budget(f"Global reads over the weights and KV needed, {_rows(rows)}", ratio, 1.05, 3)
+
+
+def activations():
+    """With barriers, since a tagged reader's polls and its reads are the same loads."""
+    c, blocks = MODEL.shape.config(), CARDS["h100"].sms
+    queries, normed = c.n_heads * c.head_dim, 2 * c.hidden + 4 * c.hidden // TILE
+    # Each projection's outputs, and the bytes of one row's input: f16 values, and an f32 square a tile.
+    layer = [
+        (queries + 2 * c.n_kv_heads * c.head_dim, normed),
+        (c.hidden, 2 * queries),
+        (c.ffn, normed),
+        (c.hidden, 2 * c.ffn),
+    ]
+    once = sum(
+        min(outputs // TILE, blocks) * size for outputs, size in [*layer * c.n_layers, (c.vocab, normed)]
+    )
+    for rows in ROWS:
+        lines = _steps("barriers")[str(rows)]["lines"]
+        read = sum(n["global_bytes_read"] for at, n in lines.items() if "handover.cuh:" in at)
+        yield Budget(
+            f"A block's reads of each activation in a stage, {_rows(rows)}", read / rows / once, 1, 2
+        )
+
+
+def instructions():
+    """Of the longest of the kernel's copies of each loop, in a model that has no other type."""
+    config = SHAPES["qwen3-1.7b"].config()
+    binaries = compile_plans([make_plan(outline_weights(config, name), 90) for name in _LOOPS], [8])
+    for (name, (limit, mmas)), binary in zip(_LOOPS.items(), binaries, strict=True):
+        longest = max(mmas * length / count for length, count in _product_loops(binary.cubin))
+        yield Budget(f"SASS instructions for 256 weights, {name}", longest, limit, 2)
+
+
+def conflicts():
+    alone = _run("--sms 1", "loops")[0]
+    for name in _LOOPS:
+        yield Budget(f"Bank conflicts in a unit of the {name} loop alone", alone[name], 0, 1)
+    in_kernel = sum(
+        counts["shared_bank_conflicts"]
+        for rows in ROWS
+        for place, counts in _steps("default")[str(rows)]["lines"].items()
+        if "multiply" in _functions(place) or "unit.cuh" in place
+    )
+    yield Budget("Bank conflicts in the kernel's product loops, both steps", in_kernel, 0)
+
+
+def waits():
+    barriers = {name: step["barriers"] for name, step in _steps("barriers").items()}
+    # One more follows the embedding.
+    yield Budget("Grid barriers in a layer", (barriers["headless"] - 1) / MODEL.shape.n_layers, 5)
+    for name, case in (("greedy", "greedy"), ("top-k 64", "16")):
+        yield Budget(
+            f"Grid barriers for the head and sampling, {name}", barriers[case] - barriers["headless"], 3
+        )
+
+
+def host_calls():
+    """A launch may first map the pages that its context grows into."""
+    tokens = _run("", "stream")[0]["calls"]
+    costly = {True: 0, False: 0}
+    for calls in tokens:
+        costly["cuLaunchCooperativeKernel" in calls] += sum(bool(_COSTLY_CALL.search(name)) for name in calls)
+    yield Budget("Copies, allocations and synchronizing calls within bursts", costly[False], 0)
+    yield Budget(f"The same between bursts, in {len(tokens)} tokens", costly[True], None)
+
+
+def host_time():
+    yield Budget("µs of Python for a streamed token", 1e6 * _run("", "stream")[0]["seconds"], 30, 1)
+
+
+#: Those whose figures are the same on every machine.
+COUNTED = (reads, activations, instructions, conflicts, waits, host_calls)
+
+
+def _product_loops(cubin):
+    """The instructions and the mmas of each straight run of code that multiplies whole units."""
+    wheel = Path(sysconfig.get_path("purelib")).glob("nvidia/*/bin/nvdisasm")
+    if not (nvdisasm := next(wheel, None) or shutil.which("nvdisasm")):
+        raise MonokernelError("nvdisasm is absent. Run: pip install nvidia-cuda-nvdisasm")
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        Path(file.name).write_bytes(cubin)
+        command = [nvdisasm, "-c", "--print-line-info-inline", file.name]
+        listing = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    runs = re.split(r"^\.L_\w+:|^.*\bBRA\b.*$", listing, flags=re.MULTILINE)
+    units = [run for run in runs if run.count("HMMA") >= 16 and "project.cuh" in run]
+    return [(len(re.findall(r"/\*[0-9a-f]{4,}\*/", run)), run.count("HMMA")) for run in units]
+
+
+def _steps(form):
+    return _run("--card h100 --lines", "steps", form)[0]
+
+
+@cache
+def _run(options, *workload):
+    """What the workload printed, and the emulator's report."""
+    outcome = emulate(options, "-m", "tests.budgets.workloads", *workload)
+    if outcome.status:
+        raise MonokernelError(f"The workload {' '.join(workload)} failed:\n{outcome.stderr[-3000:]}")
+    return json.loads(outcome.stdout), outcome.report
+
+
+def _rows(count):
+    return f"{count} row{'s' * (count > 1)}"
+
+
+def _functions(place):
+    """The functions that hold a line and the calls it was inlined into: "ptx.cuh:9 in feed.cuh:5 in ..."."""
+    return [_function_at(*frame) for frame in re.findall(r"(\w+\.cuh):(\d+)", place)]
+
+
+@cache
+def _function_at(file, line):
+    above = "\n".join(sources().get(file, "").splitlines()[: int(line)])
+    return ["", *re.findall(r"^ *(?:static )?INLINE .*?(\w+)\(", above, re.MULTILINE)][-1]

@@ -1,0 +1,23 @@
+import pytest
+
+from tests.budgets import __main__ as command
+from tests.budgets import measure
+from tests.budgets.measure import Budget
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("group", measure.COUNTED, ids=lambda group: group.__name__)
+def test_the_kernel_meets_its_budgets(group):
+    budgets = list(group())
+    assert budgets and [budget for budget in budgets if budget.missed] == []
+    if group in (measure.reads, measure.activations):  # Less than is needed would be a miscount.
+        assert min(budget.measured for budget in budgets) >= 1
+
+
+@pytest.mark.parametrize(("measured", "outcome", "status"), [(13, "met", 0), (13.25, "missed", 1)])
+def test_the_command_fails_only_when_a_budget_is_missed(monkeypatch, capsys, measured, outcome, status):
+    monkeypatch.setattr(measure, "COUNTED", [lambda: [Budget("Loop", measured, 13, 2)]])
+    monkeypatch.setattr(measure, "host_time", lambda: [Budget("Listed", 99, None)])
+    assert command.main([]) == status
+    lines = [line.replace("|", "").split() for line in capsys.readouterr().out.splitlines()[2:]]
+    assert lines == [["Loop", f"{measured:.2f}", "13", outcome], ["Listed", "99"]]

@@ -1,0 +1,98 @@
+"""python -m tests.budgets.workloads NAME ARGUMENT...: what runs under the emulator. Each prints JSON."""
+
+import json
+import os
+import sys
+import time
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+
+from monokernel import Engine
+from monokernel.bench import products
+from monokernel.bench.steps import SAMPLING, decode_rows, open_mapped
+from monokernel.bench.users import SAMPLED
+from monokernel.kernel.plan import WARPS
+from monokernel.kernel.tuning import default_tuning
+from monokernel.limits import MAX_BURST
+from monokernel.loader.synthetic import SHAPES, Synthetic
+from monokernel.runtime.cuda import driver
+from monokernel.runtime.device import Sampling
+from tests.emulator.report import read_report
+
+#: A fourteenth of Qwen3-1.7B's layers and of its vocabulary, which keeps its widths and proportions.
+MODEL = Synthetic("slice", replace(SHAPES["qwen3-1.7b"], n_layers=2, vocab=151_936 // 14), "Q4_0")
+CONTEXT = 256
+ROWS = (1, 16)
+STREAMED = 8 * MAX_BURST
+
+
+def report():
+    """The emulator's counts so far. It logs them at each launch."""
+    return read_report(Path(os.environ["CUDA_EMULATOR_LOG"]))
+
+
+def steps(form):
+    """Counts by source line for one step of each size, and the grid barriers of each way of sampling."""
+    tuning = replace(default_tuning(90), tagged=False) if form == "barriers" else default_tuning(90)
+    with closing(open_mapped(MODEL.weights(), tuning, max(ROWS), CONTEXT)) as device:
+
+        def run(rows, sampling):
+            def state():
+                arrivals = int(device.read_workspace("barrier", (1,), np.uint32)[0])
+                return arrivals // device.plan.blocks, report()["lines"]
+
+            barriers_before, before = state()
+            device.launch(decode_rows(rows, CONTEXT, sampling)).close()
+            barriers, lines = state()
+            for place, counts in before.items():
+                lines[place].subtract(counts)
+            return {"barriers": barriers - barriers_before, "lines": lines}
+
+        found = {str(rows): run(rows, replace(SAMPLING, top_k=64)) for rows in ROWS}
+        if form == "barriers":
+            found |= {"greedy": run(1, Sampling()), "headless": run(1, None)}
+        return found
+
+
+def loops():
+    """Each type's bank conflicts for one unit, in the build for eight rows."""
+    found, before = {}, report()
+    with closing(driver.Gpu()) as gpu:
+        for row in products.measure(gpu, rounds=1):
+            now = report()
+            launches, conflicts = (now[key] - before[key] for key in ("launches", "shared_bank_conflicts"))
+            found.setdefault(row["type"], conflicts / (launches * WARPS * gpu.sms))
+            before = now
+    return found
+
+
+def stream():
+    """For one user: the driver's calls before each token but the first, and Python's seconds for a token."""
+    params = replace(SAMPLED, seed=0, max_tokens=1 + STREAMED)
+    calls, before_tokens = [], []
+
+    def record(function, *arguments, call=driver.call):
+        calls.append(function.__name__)
+        return call(function, *arguments)
+
+    def launch_and_wait(kernel, *arguments, launch=driver.Kernel.launch, **options):
+        launch(kernel, *arguments, **options)
+        kernel._gpu.synchronize()
+
+    with Engine("synthetic:tiny", device="cuda") as engine:
+        with patch.object(driver, "call", record):
+            for _ in engine.generate([1, 2, 3], params):
+                before_tokens.append(calls.copy())
+                calls.clear()
+        # With each launch waited for, none of this thread's time goes on polling. The best burst counts.
+        with patch.object(driver.Kernel, "launch", launch_and_wait):
+            times = [time.thread_time() for _ in engine.generate([4, 5, 6], params)]
+    return {"calls": before_tokens[1:], "seconds": min(np.diff(times[::MAX_BURST])) / MAX_BURST}
+
+
+if __name__ == "__main__":
+    print(json.dumps({"steps": steps, "loops": loops, "stream": stream}[sys.argv[1]](*sys.argv[2:])))
