@@ -1,0 +1,145 @@
+"""The routes, and what guards them: the API key and the limits."""
+
+from __future__ import annotations
+
+import json
+import secrets
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
+
+from monokernel.runtime.engine import Engine
+from monokernel.runtime.server.errors import ApiError, invalid
+from monokernel.runtime.server.exchange import Exchange
+from monokernel.runtime.server.formats import encode
+from monokernel.runtime.server.metrics import Metrics
+from monokernel.runtime.server.orders import read_order
+
+_CHAT = "/v1/chat/completions"
+_ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    api_key: str | None = None
+    max_body_bytes: int = 16 << 20
+    #: Unfinished replies, running or waiting, past which a request gets 429.
+    max_replies: int = 16 + 256
+    #: How long a shutdown waits for those.
+    drain_seconds: float = 30
+
+
+class Service:
+    """`app` is the ASGI application. The service itself is the one for completions, which stream."""
+
+    def __init__(self, engine: Engine, settings: Settings) -> None:
+        self._engine, self._settings = engine, settings
+        self._metrics = Metrics(engine)
+        self._exchanges: set[Exchange] = set()
+        self._model = {
+            "id": engine.model_name,
+            "object": "model",
+            "created": int(time.time()),
+            "owned_by": "monokernel",
+            "max_model_len": engine.max_context,
+        }
+        routes = [
+            Route(_CHAT, self, methods=["POST"]),
+            Route("/v1/completions", self, methods=["POST"]),
+            Route("/v1/models", self._models),
+            Route("/v1/models/{name:path}", self._models),
+            Route("/health", self._health),
+            Route("/metrics", self._scrape),
+        ]
+        handlers = dict.fromkeys((ApiError, HTTPException, Exception), self._refuse)
+        self.app = Starlette(routes=routes, exception_handlers=handlers)
+
+    def abandon_all(self) -> None:
+        for exchange in self._exchanges:
+            exchange.abandon(ApiError(503, "The server is shutting down. Send the request again later."))
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope, receive)
+        self._authorize(request)
+        order = read_order(await self._read_json(request), chat=scope["path"].endswith(_CHAT))
+        limit = self._settings.max_replies
+        if order.size > limit:
+            raise invalid(
+                "n", f"This server holds {limit:,} replies at once, not {order.size:,}. Ask for fewer."
+            )
+        if order.size + sum(exchange.unfinished for exchange in self._exchanges) > limit:
+            message = f"The queue is full, at {limit:,} replies. Try again shortly, or raise --max-queue."
+            raise ApiError(429, message, code="queue_full")
+        exchange = Exchange(order, self._engine, self._metrics)
+        self._exchanges.add(exchange)
+        try:
+            await exchange.run(scope, receive, send)
+        finally:
+            self._exchanges.remove(exchange)
+        self._metrics.responses.labels(exchange.failure.status if exchange.failure else 200).inc()
+
+    def _authorize(self, request: Request) -> None:
+        if (key := self._settings.api_key) is not None:
+            scheme, _, given = request.headers.get("authorization", "").partition(" ")
+            matches = secrets.compare_digest(given.strip().encode("latin-1"), key.encode())
+            if scheme.lower() != "bearer" or not matches:
+                message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
+                raise ApiError(401, message, code="invalid_api_key")
+
+    async def _read_json(self, request: Request) -> Any:
+        body, limit = bytearray(), self._settings.max_body_bytes
+        too_large = ApiError(413, f"The body exceeds {limit:,} bytes. Shorten it, or raise --max-body.")
+        if int(request.headers.get("content-length", 0)) > limit:
+            raise too_large
+        try:
+            async for piece in request.stream():
+                body += piece
+                if len(body) > limit:
+                    raise too_large
+            return json.loads(body)
+        except ClientDisconnect:
+            raise ApiError(499, "The client has disconnected.") from None
+        except (ValueError, RecursionError) as error:
+            raise invalid(None, f"The body is not valid JSON: {error}.") from None
+
+    async def _models(self, request: Request) -> Response:
+        self._authorize(request)
+        if (name := request.path_params.get("name")) is None:
+            return _json({"object": "list", "data": [self._model]})
+        if name != self._model["id"]:
+            message = f"There is no model {name[:80]!r}. This server has {self._model['id']!r}."
+            raise ApiError(404, message, param="model", code="model_not_found")
+        return _json(self._model)
+
+    async def _health(self, _request: Request) -> Response:
+        if (fault := self._engine.stats().fault) is None:
+            return _json({"status": "ok", "device": self._engine.device})
+        error = ApiError(503, fault, code="device_fault")
+        return _json({"status": "fault", "device": self._engine.device} | error.body, error.status)
+
+    async def _scrape(self, request: Request) -> Response:
+        self._authorize(request)
+        return Response(self._metrics.text(), media_type="text/plain; version=0.0.4")
+
+    async def _refuse(self, request: Request, error: Exception) -> Response:
+        if isinstance(error, ApiError):
+            refusal, headers = error, _ERROR_HEADERS.get(error.status, {})
+        elif isinstance(error, HTTPException):
+            hint = f"POST to {_CHAT} or /v1/completions, or GET /v1/models, /health or /metrics."
+            refusal = ApiError(error.status_code, f"There is no {request.method} {request.url.path}. {hint}")
+            headers = dict(error.headers or {})
+        else:
+            refusal, headers = ApiError(500, "The server failed. Its log has the traceback."), {}
+        self._metrics.responses.labels(refusal.status).inc()
+        return _json(refusal.body, refusal.status, headers)
+
+
+def _json(value: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    return Response(encode(value), status, headers, "application/json")

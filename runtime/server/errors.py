@@ -1,0 +1,35 @@
+"""Failures, in the shape that OpenAI's clients read."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from monokernel.errors import MonokernelError, PromptTooLongError
+
+_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+
+
+class ApiError(MonokernelError):
+    def __init__(
+        self, status: int, message: str, *, param: str | None = None, code: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        kind = _TYPES.get(status, "invalid_request_error")
+        self.body: dict[str, Any] = {
+            "error": {"message": message, "type": kind, "param": param, "code": code}
+        }
+
+    @classmethod
+    def of(cls, refusal: MonokernelError) -> ApiError:
+        """For a request that the engine would not start. Agents compact their history on this code."""
+        too_long = isinstance(refusal, PromptTooLongError)
+        return cls(400, str(refusal), code="context_length_exceeded" if too_long else None)
+
+
+def invalid(param: str | None, message: str) -> ApiError:
+    return ApiError(400, message, param=param)
+
+
+def unsupported(param: str, what: str, remedy: str = "Leave it out.") -> ApiError:
+    return ApiError(400, f"{what} is not supported. {remedy}", param=param, code="unsupported_parameter")
