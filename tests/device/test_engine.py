@@ -1,5 +1,6 @@
 """The engine and the command line on the CUDA device, end to end."""
 
+import asyncio
 import json
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -109,6 +110,20 @@ def test_a_reply_can_fill_the_context_to_its_last_position(engine):
     assert (len(result.token_ids), result.finish_reason) == (3, "context_full")
 
 
+def test_a_session_that_drafts_says_what_plain_requests_say(engine, tiny_model):
+    params = seeded(8, max_tokens=10, repeat_penalty=1.3, presence_penalty=0.5, logprobs=2)
+    first = engine.generate([{"role": "user", "content": "a"}], params).result()
+    with Engine(tiny_model, device="cuda", max_batch=2, max_context=CONTEXT, speculate="lookup") as drafting:
+        session = drafting.session()
+        drafted = session.chat("a", params, prediction=first.token_ids).result()
+        had = len(session.tokens)
+        second = asyncio.run(session.chat("b", params).aresult())
+    assert (drafted.token_ids, drafted.logprobs) == (first.token_ids, first.logprobs)
+    assert drafted.steps + drafted.accepted == first.steps and drafted.steps < 4
+    assert second.cached_tokens == had - 1  # The last token of a reply that is cut off was never fed back.
+    assert second.token_ids == tokens(engine, session.tokens[:-10], params)
+
+
 def test_non_finite_logits_are_an_error(tmp_path):
     path = tiny_gguf(tmp_path / "m.gguf", tied=False, tensors={"output_norm.weight": np.full(256, 3e38)})
     with Engine(path, device="cuda", max_batch=1, max_context=CONTEXT) as engine:
@@ -117,19 +132,17 @@ def test_non_finite_logits_are_an_error(tmp_path):
                 use()
 
 
-def test_on_a_small_card_requests_wait_for_pages_or_the_model_is_refused(engine, tiny_model, monkeypatch):
-    plan, context = engine._device.plan, 8192
-    fixed = plan.weight_bytes + memory.working_bytes(plan, Capacity(4, context, 0))
-    monkeypatch.setattr(Gpu, "free_bytes", lambda _: fixed + 300 * plan.kv_page_bytes)
-    with Engine(tiny_model, device="cuda", max_batch=4, max_context=context) as small:
-        assert small._device.capacity.pages == 300
-        first, second = (small.generate([n], seeded(n, max_tokens=None)) for n in (1, 2))
-        assert [next(first).token_ids[0] for _ in range(3)] == tokens(engine, [1], seeded(1, max_tokens=3))
-        assert second._job.admitted_at is None
-        first.cancel()
-        assert [next(second).token_ids[0] for _ in range(3)] == tokens(engine, [2], seeded(2, max_tokens=3))
+def test_on_a_small_card_requests_share_the_pages_or_the_model_is_refused(engine, tiny_model, monkeypatch):
+    plan = engine._device.plan
+    requests = [([n] * 60, seeded(n, max_tokens=8)) for n in (1, 2)]  # Each grows into a third page.
+    fixed = plan.weight_bytes + memory.working_bytes(plan, Capacity(4, CONTEXT, 0))
+    monkeypatch.setattr(Gpu, "free_bytes", lambda _: fixed + 5 * plan.kv_page_bytes)
+    with Engine(tiny_model, device="cuda", max_batch=4, max_context=CONTEXT) as small:
+        assert small.stats().pages == 5
+        running = [small.generate(*request) for request in requests]
+        assert [reply.result().token_ids for reply in running] == [tokens(engine, *r) for r in requests]
     with pytest.raises(MonokernelError, match=r"does not fit.*MiB for weights.*16,384-token context"):
-        Engine(tiny_model, device="auto", max_context=2 * context)
+        Engine(tiny_model, device="auto", max_context=16_384)
 
 
 def test_a_gpu_that_is_not_there_is_an_error(tiny_model):
