@@ -31,17 +31,21 @@ class Prompts:
 
     def of_messages(self, messages: Messages, **template_options: Any) -> list[int]:
         self.refuse_huge_message(messages)
-        return self.of_ids(self._model.template.encode(messages, **template_options))
+        return self.of_valid_ids(self._model.template.encode(messages, **template_options))
 
     def of_text(self, text: str) -> list[int]:
         self.refuse_huge(text)
-        return self.of_ids(self._model.tokenizer.encode_prompt(text))
+        return self.of_valid_ids(self._model.tokenizer.encode_prompt(text))
 
     def of_ids(self, ids: object) -> list[int]:
-        tokens = self.checked(ids)
-        if not tokens:
+        return self.of_valid_ids(self.checked(ids))
+
+    def of_valid_ids(self, ids: Sequence[int]) -> list[int]:
+        """For ids that are known to be in the vocabulary. Checking a long context takes milliseconds."""
+        if not ids:
             raise MonokernelError("The prompt is empty, and the model needs at least one token to go on.")
-        return tokens
+        self._check_size(ids, "The prompt")
+        return list(ids)
 
     def prediction(self, prediction: object) -> list[int]:
         if isinstance(prediction, str):
@@ -59,8 +63,7 @@ class Prompts:
                 "list of messages."
             )
         tokens, vocab = list(ids), self._model.outline.config.vocab
-        if len(tokens) > self._max_context:
-            raise self._too_long(what, f"{len(tokens):,} tokens")
+        self._check_size(tokens, what)
         return checks.token_ids(tokens, vocab)
 
     def refuse_huge(self, text: object, what: str = "The prompt") -> None:
@@ -74,6 +77,10 @@ class Prompts:
         """Only the last message is sure to reach the prompt: templates drop parts of earlier ones."""
         if isinstance(messages, Sequence) and messages and isinstance(messages[-1], Mapping):
             self.refuse_huge(messages[-1].get("content"))
+
+    def _check_size(self, ids: Sequence[int], what: str) -> None:
+        if len(ids) > self._max_context:
+            raise self._too_long(what, f"{len(ids):,} tokens")
 
     def _too_long(self, what: str, size: str) -> PromptTooLongError:
         return PromptTooLongError(

@@ -213,7 +213,7 @@ class Session:
         self, before: Transcript, prompt: Transcript, params: SamplingParams | None, prediction: object
     ) -> Generation:
         parser = None if prompt is before else prompt.parser(len(prompt.tokens))
-        tokens = self._engine._prompts.of_ids(prompt.tokens)
+        tokens = self._engine._prompts.of_valid_ids(prompt.tokens)
         generation = self._engine._start(tokens, params, parser, prediction)
         self._state = _Replying(before, prompt, generation._job)
         return generation
