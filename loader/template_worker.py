@@ -85,7 +85,7 @@ def _answer(request: dict[str, Any], max_characters: int) -> dict[str, Any]:
     return {"result": text}
 
 
-def _serve(seconds: int, memory: int, max_characters: int) -> None:
+def _serve(seconds: float, memory: int, max_characters: int) -> None:
     with suppress(ValueError, OSError):  # A tighter limit is in force already.
         resource.setrlimit(resource.RLIMIT_AS, (memory, memory))
     # SIGPROF's default action ends the process, even in the middle of one long operation in C.
@@ -96,4 +96,4 @@ def _serve(seconds: int, memory: int, max_characters: int) -> None:
 
 
 if __name__ == "__main__":
-    _serve(*map(int, sys.argv[1:]))
+    _serve(*map(json.loads, sys.argv[1:]))

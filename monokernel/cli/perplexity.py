@@ -62,7 +62,12 @@ def command(
         for result in measure(engine, chunks):
             click.echo(f"[{result.chunks}/{len(chunks)}] {result.perplexity:.4f}", err=True)
     if as_json:
-        facts = {"chunk_tokens": context, "model": loaded.name, "device": engine.device, "kv_type": kv_type}
+        facts = {
+            "chunk_tokens": context,
+            "model": loaded.name,
+            "device": engine.device,
+            "kv_type": engine.kv_type,
+        }
         click.echo(json.dumps(dataclasses.asdict(result) | facts))
     else:
         click.echo(

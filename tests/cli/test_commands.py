@@ -5,6 +5,7 @@ import gguf
 import numpy as np
 import pytest
 
+from monokernel import MonokernelError
 from monokernel.loader.convert import OUTPUT_TYPES
 from monokernel.loader.model import load_model
 from tests.cli.processes import ROOT
@@ -17,7 +18,7 @@ def test_help_lists_the_commands_without_importing_numpy():
     command = [sys.executable, "-X", "importtime", "-m", "monokernel", "--help"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True)
     listed = {line.split()[0] for line in done.stdout.partition("Commands:\n")[2].splitlines()}
-    assert listed >= {"generate", "inspect", "tokenize", "convert", "perplexity", "compile"}
+    assert listed >= {"generate", "chat", "inspect", "tokenize", "convert", "perplexity", "compile"}
     assert "numpy" not in done.stderr
 
 
@@ -34,6 +35,7 @@ def test_inspect_agrees_with_ggufs_own_reader(cli, cli_json, tmp_path):
     assert {t["name"]: t["bytes"] for t in facts["tensors"]} == {t.name: t.n_bytes for t in tensors}
     assert facts["types"]["Q6_K"] == {"tensors": 2, "bytes": 2 * 128 * 210}
     assert facts["kv_bytes"] == 64 * 2 * 2 * (2 * 64) * 2  # positions, layers, K and V, width, f16
+    assert cli_json("inspect", path, "--json", "-c", 64, "--kv-type", "q8")["kv_bytes"] == 64 * 2 * 2 * 4 * 34
     assert "Can run           yes" in cli("inspect", path, "--tensors").stdout
 
 
@@ -79,12 +81,21 @@ def test_convert_writes_the_type_asked_for(cli, refusal, tmp_path):
     assert all(name in cli("convert", "--help").stdout for name in OUTPUT_TYPES)
 
 
-def test_compile_writes_a_cubin_and_reports_its_resources(cli_json, tiny_model, tmp_path):
-    facts = cli_json("compile", "-m", tiny_model, "--arch", "sm_75", "-o", tmp_path / "k.cubin", "--json")
+def test_compile_writes_a_cubin_and_reports_its_resources(cli_json, tmp_path):
+    model = "synthetic:qwen3-1.7b:Q4_K_M"  # tests/kernel builds it too, so one of the two finds it cached.
+    facts = cli_json("compile", "-m", model, "--arch", "sm_75", "-o", tmp_path / "k.cubin", "--json")
     cubin = (tmp_path / "k.cubin").read_bytes()
     assert (cubin[:4], len(cubin), facts["arch"]) == (b"\x7fELF", facts["cubin_bytes"], "sm_75")
     assert 0 < facts["registers"] <= 255
     assert 0 < facts["shared_bytes"] <= 64 * 1024
+
+
+def test_compile_builds_the_kernel_for_the_kv_type_asked_for(refusal, tiny_model, monkeypatch):
+    def refuse(plan, rows):
+        raise MonokernelError(f"asked for {plan.kv_type} in {rows} rows")
+
+    monkeypatch.setattr("monokernel.kernel.compiler.compile_plan", refuse)
+    assert "q8 in 16 rows" in refusal("compile", "-m", tiny_model, "--kv-type", "q8", "--rows", 16)
 
 
 def test_compile_refuses_an_unknown_architecture_and_overwriting_the_model(refusal, tiny_model):
@@ -97,6 +108,7 @@ def test_perplexity_of_a_model_with_equal_logits_is_its_vocabulary(cli_json, ref
     command = ("perplexity", "-m", path, "--device", "cpu", "-f", "-", "-c", 32)
     result = cli_json(*command, "--chunks", 2, "--json", stdin="1" * 100)
     assert (result["perplexity"], result["scored_tokens"]) == (pytest.approx(331), 30)
+    assert cli_json(*command, "--kv-type", "q8", "--json", stdin="1" * 32)["kv_type"] == "q8"
     assert "31 tokens, fewer than one chunk of 32" in refusal(*command, stdin="1" * 31)
 
 

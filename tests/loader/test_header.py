@@ -130,7 +130,7 @@ def mutate(data, rng, fields):
     return data
 
 
-@pytest.mark.parametrize("mutants", [1000, pytest.param(40_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("mutants", [200, pytest.param(40_000, marks=pytest.mark.slow)])
 @pytest.mark.filterwarnings("error")
 def test_a_mutated_header_loads_or_is_refused_in_bounded_memory(tmp_path, mutants):
     extra = {

@@ -241,7 +241,7 @@ def test_a_failing_template_is_an_error_and_the_next_one_works(source, cause):
     ["{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "{{ 9 ** (9 ** 9) }}"],
 )
 def test_a_template_cannot_hang(monkeypatch, source):
-    monkeypatch.setattr(sandbox, "MAX_SECONDS", 1)
+    monkeypatch.setattr(sandbox, "MAX_SECONDS", 0.2)
     sandbox._worker.stop()
     with pytest.raises(MonokernelError, match="time limit"):
         render(source)
