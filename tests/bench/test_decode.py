@@ -88,7 +88,7 @@ def test_a_feature_is_timed_beside_the_same_steps_without_it(windows):
         ("drafts", 1),
         *((f, n) for f in ("penalties", "logprobs") for n in (1, 2)),
     ]
-    assert rows[0]["drafts_per_step"] == 0
+    assert rows[0]["drafts_per_step"] == 0 and rows[1]["drafts_per_step"] == 7
 
     def used(window):
         how = window[0].rows[0].sampling
