@@ -14,7 +14,10 @@ struct Attention {
   const u32 kv_head, warp = uniform_warp_id();
   StoredKeys stored_keys;
   StoredValues stored_values[kWarps];
-  float scores[kQueryTiles][2][4], peaks[kQueryTiles][2];
+
+  struct Softmax {
+    float scores[kQueryTiles][2][4] = {}, peaks[kQueryTiles][2] = {};
+  };
 
   INLINE void request_keys(const Item& item) {
     stored_keys = {};
@@ -39,7 +42,8 @@ struct Attention {
   }
 
   // Scores this warp's tile, and leaves each query's highest in shared memory.
-  INLINE void score(const Item& item) {
+  INLINE void score(const Item& item, Softmax& softmax) const {
+    auto& scores = softmax.scores;
     const int g = lane_id() / 4, t = lane_id() % 4;
     uint4 keys[kHeadMmas / 2][2];
 #pragma unroll
@@ -80,7 +84,8 @@ struct Attention {
   }
 
   // Turns the scores into softmax weights, and leaves them in shared memory as A operands.
-  INLINE void weigh(const Item& item) {
+  INLINE void weigh(const Item& item, Softmax& softmax) const {
+    const auto& scores = softmax.scores;
     each_group(item, [&](int group) {
       half2 weights[2][2];
 #pragma unroll
@@ -88,7 +93,7 @@ struct Attention {
         const auto* all =
             reinterpret_cast<const float4*>(shared().attention.peaks[16 * group + 8 * high + lane_id() / 4]);
         const auto highest = [](float4 v) { return fmaxf(fmaxf(v.x, v.y), fmaxf(v.z, v.w)); };
-        const float peak = peaks[group][high] = fmaxf(highest(all[0]), highest(all[1]));
+        const float peak = softmax.peaks[group][high] = fmaxf(highest(all[0]), highest(all[1]));
 #pragma unroll
         for (int m = 0; m < 2; ++m)
           weights[m][high] = to_half2(fast_exp2(scores[group][m][2 * high] - peak),
@@ -100,7 +105,7 @@ struct Attention {
   }
 
   // Sends this warp's 16 dimensions of each query's partial.
-  INLINE void mix(const Item& item) const {
+  INLINE void mix(const Item& item, const Softmax& softmax) const {
     if (kHeadMmas < kWarps && warp >= kHeadMmas) return;
     uint4 values[kWarps];
 #pragma unroll
@@ -126,7 +131,7 @@ struct Attention {
           store_relaxed(partial_word(launch, row, kv_head * kQueryGroup + query % kQueryGroup,
                                      u32(item.start) / kSplit, 4 * warp + lane_id() % 4),
                         {pair(2 * high), pair(2 * high + 1),
-                         __float_as_uint(peaks[group][high] + fast_log2(weight)), layer_tag(layer)});
+                         __float_as_uint(softmax.peaks[group][high] + fast_log2(weight)), layer_tag(layer)});
       }
     });
   }
@@ -198,12 +203,13 @@ INLINE void attend_batch(const Launch& launch, int layer, u32 kv_head, int batch
   Item next = planned_item(batch, 1);
 #pragma unroll 1
   for (int done = 0;; ++done) {
-    attention.score(item);
-    if (next.rows) attention.request_keys(next);
+    Attention::Softmax softmax;
+    attention.score(item, softmax);
+    attention.request_keys(next);
     sync_block();  // every tile's peaks are there, and the last item's weights have been read
-    attention.weigh(item);
+    attention.weigh(item, softmax);
     sync_block();  // the weights are there, and the peaks have been read
-    attention.mix(item);
+    attention.mix(item, softmax);
     if (done < kKvAhead) attention.prefetch_next_layer(item);
     if (!next.rows) break;
     attention.request_values(next);

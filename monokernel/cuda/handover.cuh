@@ -140,10 +140,9 @@ struct Squares {
     });
   }
 
-  // Adds this lane's part of them to `totals`.
+  // Leaves this warp's part of each row's total in shared memory.
   template <int Cols, bool Normed>
-  INLINE void add(const Launch& launch, const Inbox<Cols, Normed>& inbox, int first,
-                  float (&totals)[kColumnGroups]) {
+  INLINE void share(const Launch& launch, const Inbox<Cols, Normed>& inbox, int first) {
     if constexpr (!Normed) return;
     const Slice<Units, Cols> slice{first};
     for (Patience<kWaitActivations> patience{launch};; patience.spend(), request(inbox, first)) {
@@ -158,11 +157,17 @@ struct Squares {
       });
       if (!kTagged || !__any_sync(kAllLanes, stale & kPhaseBit)) break;
     }
+    float totals[kColumnGroups] = {};
     each_unit<Units>([&](int u, int c) {
       const uint4 s = sums[u][c];
       totals[c] +=
           (__uint_as_float(s.x) + __uint_as_float(s.y)) + (__uint_as_float(s.z) + __uint_as_float(s.w));
     });
+#pragma unroll
+    for (int c = 0; c < kColumnGroups; ++c) {
+      const float total = lanes_sum<1, 4>(totals[c]);
+      if (lane_id() % 4 == 0) shared().squares[slice.row(c)][first] = total;
+    }
   }
 };
 

@@ -121,17 +121,16 @@ INLINE void project(const Launch& launch, Tape& tape, const Projection& p) {
 
   // An input that fits in registers is received once. A longer one is received again for each pass.
   Operands<kHeld> operands;
-  float squares[kColumnGroups] = {};
-  Squares<kHeld> parts;
-  if constexpr (kRounds == kHeld) receive(operands, launch, p.inbox(), warp), parts.request(p.inbox(), warp);
+  Squares<kRounds> squares;
+  if constexpr (kRounds == kHeld) receive(operands, launch, p.inbox(), warp);
+  if constexpr (kRounds == 1)
+    squares.request(p.inbox(), warp);  // a longer input leaves no registers for them yet
 #pragma unroll 1
   for (u32 first = 0; first < (kOnePass ? 1 : tiles); first += kPass) {
     const u32 count = kPass == 1 ? 1 : min(kPass, tiles - first);
 #pragma unroll 1
     for (int base = 0; base < kRounds; base += kHeld) {
-      const int first_unit = base * kWarps + warp;
-      if constexpr (kRounds > kHeld)
-        receive(operands, launch, p.inbox(), first_unit), parts = {}, parts.request(p.inbox(), first_unit);
+      if constexpr (kRounds > kHeld) receive(operands, launch, p.inbox(), base * kWarps + warp);
       if (first == 0 && base == 0) stamp(launch, p.layer, Projection::kStage, kReceived);
 #pragma unroll
       for (int held = 0; held < kHeld; ++held) {
@@ -162,14 +161,10 @@ INLINE void project(const Launch& launch, Tape& tape, const Projection& p) {
 #pragma unroll 1
         for (u32 tile = kEarly; tile < count; ++tile) multiply_tile(tile, false);
       }
-      if (first == 0) parts.add(launch, p.inbox(), first_unit, squares);
     }
     if (In::kNormed && first == 0) {
-#pragma unroll
-      for (int c = 0; c < kColumnGroups; ++c) {
-        const float sum = lanes_sum<1, 4>(squares[c]);
-        if (lane_id() % 4 == 0) shared().squares[8 * c + lane_id() / 4][warp] = sum;
-      }
+      if constexpr (kRounds > 1) squares = {}, squares.request(p.inbox(), warp);
+      squares.share(launch, p.inbox(), warp);
     }
     stamp(launch, p.layer, Projection::kStage, kComputed);
     if constexpr (!kResident) tape.release();  // the other warps may need the room to reach the barrier

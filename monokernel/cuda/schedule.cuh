@@ -99,7 +99,7 @@ INLINE void plan_attention(const Launch& launch) {
 #pragma unroll 1
   for (u32 i = 0, index = 0; i < 2 * kBatches; ++i) {
     const Item item = find_item(launch, i % 2 ? index + team.size : team.rank, i / 2);
-    if (lane_id() == 0) schedule.first_items[i / 2][i % 2] = item;
+    schedule.first_items[i / 2][i % 2] = item;  // by every lane: a branch here would split the warp for good
     index = item.index;
   }
 }
