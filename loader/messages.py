@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -45,6 +46,13 @@ def normalise_args(args: object) -> dict[str, Any]:
     return dict(args)
 
 
+def check_think(think: object) -> bool | None:
+    """A template would take "no" for yes."""
+    if think is None or isinstance(think, bool):
+        return think
+    raise MonokernelError(f"think must be True, False or None, not {reprlib.repr(think)}.")
+
+
 def _is_list(value: object) -> bool:
     return isinstance(value, Sequence) and not isinstance(value, str | bytes)
 
@@ -76,7 +84,8 @@ def _content(content: Any, role: str, where: str) -> str:
         texts = [part.get("text") if isinstance(part, Mapping) else None for part in content]
         if all(isinstance(text, str) for text in texts):
             return "".join(map(str, texts))
-    raise MonokernelError(f"The content of {where} must be a string or a list of text parts.")
+    remedy = " Pass a tool's result through json.dumps or str." if role == "tool" else ""
+    raise MonokernelError(f"The content of {where} must be a string or a list of text parts.{remedy}")
 
 
 def _tool_call(call: Any, where: str) -> dict[str, Any]:

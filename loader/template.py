@@ -11,7 +11,14 @@ from typing import Any
 
 from monokernel.errors import MonokernelError
 from monokernel.loader import sandbox
-from monokernel.loader.messages import Message, Tool, normalise_args, normalise_messages, normalise_tools
+from monokernel.loader.messages import (
+    Message,
+    Tool,
+    check_think,
+    normalise_args,
+    normalise_messages,
+    normalise_tools,
+)
 from monokernel.loader.metadata import Metadata
 from monokernel.loader.tokenizer import Tokenizer, check_text
 from monokernel.loader.vocabulary import REPLY_TAGS
@@ -45,7 +52,7 @@ class ChatTemplate:
             return cls(source, tokenizer, tool_source=metadata.text("tokenizer.chat_template.tool_use", ""))
         raise MonokernelError(
             f"{metadata.source} has no chat template. "
-            f"Give it raw text with --raw, or a template with {_OVERRIDE}."
+            f"Give it a template with {_OVERRIDE}, or raw text with generate --raw."
         )
 
     def render(
@@ -134,8 +141,8 @@ class ChatTemplate:
             **{name: disguise.value(value) for name, value in extras.items()},
             "add_generation_prompt": bool(prompt),
         }
-        if think is not None:
-            variables["enable_thinking"] = bool(think)
+        if check_think(think) is not None:
+            variables["enable_thinking"] = think
         vocabulary = self._tokenizer.vocabulary
         for name, token in (("bos", vocabulary.bos), ("eos", vocabulary.eos), ("unk", vocabulary.unknown)):
             variables[f"{name}_token"] = "" if token is None else vocabulary.tokens[token]
@@ -207,7 +214,9 @@ def _as_json(value: object) -> str:
     try:
         return json.dumps(value, ensure_ascii=False)
     except (TypeError, ValueError, RecursionError) as error:
-        raise MonokernelError(f"Messages and tools must hold only what JSON can: {error}.") from None
+        raise MonokernelError(
+            f"Messages, tools and template_args must hold only what JSON can: {error}."
+        ) from None
 
 
 @contextmanager

@@ -184,6 +184,9 @@ class Engine:
         """Cancel what is running and free the device. Safe to call twice."""
         self._close()
 
+    def __repr__(self) -> str:
+        return f"<Engine of {self.model_name} on {self.device}>"
+
     def __enter__(self) -> Engine:
         return self
 

@@ -7,6 +7,7 @@ import reprlib
 import secrets
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from numbers import Real
 
 from monokernel.errors import MonokernelError
 from monokernel.limits import MAX_LOGIT_BIASES, MAX_TOP_LOGPROBS
@@ -101,7 +102,9 @@ class SamplingParams:
 
 def _stop_strings(given: object) -> tuple[str, ...]:
     stop = () if given is None else (given,) if isinstance(given, str) else given
-    if not isinstance(stop, Sequence) or not all(isinstance(text, str) and text for text in stop):
+    if not isinstance(stop, Sequence | set | frozenset) or not all(
+        isinstance(text, str) and text for text in stop
+    ):
         raise MonokernelError(
             f"stop must be a string or a list of strings, none empty, not {reprlib.repr(given)}."
         )
@@ -132,7 +135,7 @@ def _biases(given: object) -> dict[int, float] | None:
     biases = {}
     for key, value in given.items():
         token = checks.integer("Each key of logit_bias", key, 0)
-        bias = -_MAX_BIAS if isinstance(value, float) and value == -math.inf else value
+        bias = -_MAX_BIAS if isinstance(value, Real) and value == -math.inf else value
         biases[token] = checks.number(f"logit_bias[{token}]", bias, -_MAX_BIAS, _MAX_BIAS)
     return biases
 

@@ -17,6 +17,8 @@ TokenIds = Sequence[int] | NDArray[np.integer]
 Messages = Sequence[Mapping[str, Any]]
 Tools = Sequence[Mapping[str, Any]]
 
+_PROMPT = "The prompt"
+
 
 def is_conversation(prompt: object) -> bool:
     return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
@@ -44,7 +46,7 @@ class Prompts:
         """For ids that are known to be in the vocabulary. Checking a long context takes milliseconds."""
         if not ids:
             raise MonokernelError("The prompt is empty, and the model needs at least one token to go on.")
-        self._check_size(ids, "The prompt")
+        self._check_size(ids, _PROMPT)
         return list(ids)
 
     def prediction(self, prediction: object) -> list[int]:
@@ -53,20 +55,19 @@ class Prompts:
             prediction = self._model.tokenizer.encode(prediction)
         return [] if prediction is None else self.checked(prediction, "The prediction")
 
-    def checked(self, ids: object, what: str = "The prompt") -> list[int]:
+    def checked(self, ids: object, what: str = _PROMPT) -> list[int]:
         """A new list of the ids, which may be none."""
         if isinstance(ids, np.ndarray):
             ids = ids.tolist()
         if not isinstance(ids, Iterable) or isinstance(ids, str | bytes | Mapping):
-            raise MonokernelError(
-                f"Expected a list of token ids, not {reprlib.repr(ids)}. `generate` also takes text or a "
-                "list of messages."
-            )
+            others = " `generate` also takes text or a list of messages." if what == _PROMPT else ""
+            kinds = "a list of token ids" if others else "text or a list of token ids"
+            raise MonokernelError(f"{what} must be {kinds}, not {reprlib.repr(ids)}.{others}")
         tokens, vocab = list(ids), self._model.outline.config.vocab
         self._check_size(tokens, what)
         return checks.token_ids(tokens, vocab)
 
-    def refuse_huge(self, text: object, what: str = "The prompt") -> None:
+    def refuse_huge(self, text: object, what: str = _PROMPT) -> None:
         """Spare the caller the wait for megabytes to be tokenized when no tokenization of them could fit."""
         if isinstance(text, str) and len(text) > 1 << 20:
             fewest = len(text) // max(map(len, self._model.tokenizer.vocabulary.tokens))

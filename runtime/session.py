@@ -90,7 +90,7 @@ class Session:
         messages = [message] if isinstance(message, Mapping) else message
         with self._change() as before:
             self._engine._prompts.refuse_huge_message(messages)
-            prompt = before.ask(messages, before.think if think is None else bool(think))
+            prompt = before.ask(messages, before.think if think is None else think)
             self._check_fits(before, prompt)
             return self._reply(before, prompt, params, prediction)
 
@@ -102,7 +102,7 @@ class Session:
                 prompts.refuse_huge(content)
                 first = not before.tokens and before.system is None and not before.tools
                 content = tokenizer.encode_prompt(content) if first else tokenizer.encode_rest(content)
-            after = before.extend(prompts.checked(content))
+            after = before.extend(prompts.checked(content, "What is appended"))
             self._check_fits(before, after)
             self._state = after
 
@@ -162,6 +162,16 @@ class Session:
         self._closed = True
         if isinstance(state := self._state, _Replying):
             self._engine._runner.cancel(state.job)
+
+    def __repr__(self) -> str:
+        transcript, _ = self._read()
+        return f"<Session of {len(transcript.tokens):,} tokens in {len(transcript.turns):,} turns>"
+
+    def __copy__(self) -> Session:
+        return self.fork()
+
+    def __deepcopy__(self, _memo: object) -> Session:
+        return self.fork()
 
     def __enter__(self) -> Session:
         return self

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import json
+import reprlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from monokernel.errors import MonokernelError
-from monokernel.loader.messages import normalise_args, normalise_messages, normalise_tools
+from monokernel.loader.messages import check_think, normalise_args, normalise_messages, normalise_tools
 from monokernel.loader.model import Model
-from monokernel.loader.tokenizer import check_text
 from monokernel.runtime.completion import Chunk, assistant_message
 from monokernel.runtime.prompts import Messages, Tools
 from monokernel.runtime.replies import END_THINK, ReplyParser
@@ -53,13 +53,15 @@ class Transcript:
     def empty(
         cls, model: Model, system: str | None, tools: Tools | None, think: bool | None, args: object
     ) -> Transcript:
-        if system is not None:
-            check_text(system)
+        if not isinstance(system, str | None):
+            raise MonokernelError(
+                f"system must be a text, not {reprlib.repr(system)}. Give earlier messages to the first chat."
+            )
         given = cls(
             model,
             system,
             normalise_tools(tools),
-            None if think is None else bool(think),
+            check_think(think),
             normalise_args(args),
         )
         if system is not None or given.tools or given.template_args:

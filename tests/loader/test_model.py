@@ -181,6 +181,9 @@ def test_sampling_defaults_are_those_the_author_wrote(tiny, tmp_path):
     model = load_model(tiny_gguf(tmp_path / "m.gguf", metadata=keys))
     assert model.sampling_defaults == {"temperature": 0.7, "top_k": 20, "top_p": 0.8}
     assert load_model(tiny).sampling_defaults == {}
+    keys = {"general.sampling.penalty_repeat": 1.05, "general.sampling.penalty_last_n": 256}
+    model = load_model(tiny_gguf(tmp_path / "p.gguf", metadata=keys))
+    assert model.sampling_defaults == {"repeat_penalty": 1.05, "repeat_window": 256}
 
 
 @pytest.mark.parametrize(

@@ -67,7 +67,7 @@ def test_a_token_past_the_vocabulary_is_refused(given):
 
 
 def test_a_ban_reaches_the_device_as_a_finite_bias():
-    found = resolve(SamplingParams(logit_bias={7: -np.inf, np.int32(2): 1}), {}, vocab=100)
+    found = resolve(SamplingParams(logit_bias={7: np.float32(-np.inf), np.int32(2): 1}), {}, vocab=100)
     assert found.logit_bias == ((2, 1.0), (7, -1e9))
 
 

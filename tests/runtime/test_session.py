@@ -1,4 +1,5 @@
 import asyncio
+import copy
 from dataclasses import replace
 
 import pytest
@@ -135,6 +136,9 @@ def test_a_failed_turn_changes_nothing(engine, chat):
         lambda: chat.chat({"role": "pirate", "content": "arr"}),
         lambda: chat.chat(None),
         lambda: chat.chat([]),
+        lambda: chat.chat("Q4", think="no"),
+        lambda: chat.chat({"role": "tool", "content": {"a": 1}}),
+        lambda: chat.append(5),
         lambda: chat.chat("Q4", {"temperature": 0}),
         lambda: chat.chat("Q4", prediction=[9999]),
         lambda: chat.append([1, 9999]),
@@ -169,6 +173,21 @@ def test_a_fork_and_its_parent_go_their_own_ways(engine, chat):
     assert chat.tokens == before
     with pytest.raises(MonokernelError, match="closed"):
         branch.chat("More")
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])
+def test_a_copy_is_a_fork(chat, duplicate):
+    with duplicate(chat) as other:
+        other.chat("Q4").result()
+    assert (len(chat.turns), len(other.turns)) == (3, 4)
+
+
+@pytest.mark.parametrize(
+    "given", [{"system": [{"role": "user"}]}, {"think": 1}, {"template_args": {"a": {1}}}]
+)
+def test_a_bad_setting_is_refused_by_name_when_the_session_opens(engine, given):
+    with pytest.raises(MonokernelError, match=next(iter(given))):
+        engine.session(**given)
 
 
 def test_a_reply_can_be_cut_and_steered(engine, chat):
@@ -304,3 +323,14 @@ def test_any_run_of_changes_leaves_the_tokens_of_the_messages(tiny_model, tmp_pa
         )
 
     check()
+
+
+@pytest.mark.slow
+def test_the_default_model_answers_a_second_turn_as_it_would_from_cold():
+    params = SamplingParams(temperature=0, max_tokens=12)
+    with Engine(device="cpu") as engine, Engine(device="cpu") as cold, engine.session("Be brief.") as session:
+        session.chat("What is the capital of Peru?", params).result()
+        reply = session.chat("And of Chile?", params).result()
+        expected = cold.generate(session.messages[:-1], params).result()
+    assert "Santiago" in reply.text and reply.cached_tokens > 20
+    assert (reply.token_ids, reply.prompt_tokens) == (expected.token_ids, expected.prompt_tokens)
