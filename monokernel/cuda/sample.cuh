@@ -1,8 +1,8 @@
 // The head, and sampling. Logits stay on the device.
 //
 // A row with no filter is an argmax, taken as the logits are made, and needs one grid barrier. A filtered row
-// needs three: its maxima give a floor that no kept token lies under, all blocks list what clears it, and one
-// block draws.
+// needs more: its maxima give a floor that no kept token lies under, all blocks list what clears it, and the
+// draw is made from that list.
 #pragma once
 #include "logprobs.cuh"
 #include "penalties.cuh"
@@ -93,7 +93,28 @@ INLINE void list_candidates(const Launch& launch, int r, const u64 (&cells)[kLan
   if (lane_id() == 0) atomicAdd(&work.other_mass[r], other_mass);
 }
 
-// Leaves each sampling row's token in step.sampled, in every block.
+// Each row's list goes to one block. A lone row's short list goes to all, which spares them a barrier.
+INLINE void draw_from_lists(const Launch& launch) {
+  Step& step = shared().step;
+  Workspace& work = *launch.workspace;
+  sync_grid(launch);  // the lists are complete
+  stamp(launch, 0, kStageSample, kComputed);
+  const bool everywhere = step.rows == 1 && work.listed[0] <= kThreads;
+  const auto draws = [&](int r) { return args_of(launch, r).mode == kFiltered && step.sampled[r] >= 0; };
+  for (int r = everywhere ? 0 : block_id(); r < step.rows; r += kBlocks) {
+    if (!draws(r)) continue;
+    const Draw draw{args_of(launch, r), work.candidates[r], work.listed[r], step.top[r], work.other_mass[r]};
+    const int token = token_of(draw.winner(step.position[r]));
+    if (thread_id() == 0 && everywhere) step.sampled[r] = token;
+    if (thread_id() == 0 && !everywhere) work.drawn[r] = token;
+  }
+  if (everywhere) return;
+  sync_grid(launch);  // the draws are made
+  if (thread_id() < step.rows && draws(thread_id())) step.sampled[thread_id()] = work.drawn[thread_id()];
+}
+
+// Leaves each sampling row's token in step.sampled, and the host's request to stop in step.last, in every
+// block.
 INLINE void sample(const Launch& launch) {
   Step& step = shared().step;
   Workspace& work = *launch.workspace;
@@ -109,8 +130,11 @@ INLINE void sample(const Launch& launch) {
     if (r < step.rows && place % kPlaces == 0)
       work.cells[r][block_id() * kBlockCells + place / kPlaces] = best;
   }
-  sync_grid(launch);  // every block's cells are written
+  if (launch.uses & kUsesFilter && block_id() == kBlocks - 1 && thread_id() < kRows)
+    work.listed[thread_id()] = 0, work.other_mass[thread_id()] = 0;
+  sync_grid(launch);  // every block's cells are written, and the lists are empty
   stamp(launch, 0, kStageSample, kReceived);
+  if (thread_id() == kThreads - 1) step.last = work.stop;
 
   for (int r = uniform_warp_id(); r < step.rows; r += kWarps) {
     const u32 mode = args_of(launch, r).mode;
@@ -126,20 +150,7 @@ INLINE void sample(const Launch& launch) {
     if (mode == kFiltered && best != kNonFiniteBid) list_candidates(launch, r, cells, score_of(best));
   }
 
-  if (launch.uses & kUsesFilter) {
-    sync_grid(launch);  // the lists are complete
-    stamp(launch, 0, kStageSample, kComputed);
-    const auto draws = [&](int r) { return args_of(launch, r).mode == kFiltered && step.sampled[r] >= 0; };
-    for (int r = block_id(); r < step.rows; r += kBlocks) {
-      if (!draws(r)) continue;
-      const Draw draw{args_of(launch, r), work.candidates[r], work.listed[r], step.top[r],
-                      work.other_mass[r]};
-      const u64 winner = draw.winner(step.position[r]);
-      if (thread_id() == 0) work.drawn[r] = token_of(winner), work.listed[r] = 0, work.other_mass[r] = 0;
-    }
-    sync_grid(launch);  // the draws are made
-    if (thread_id() < step.rows && draws(thread_id())) step.sampled[thread_id()] = work.drawn[thread_id()];
-  }
+  if (launch.uses & kUsesFilter) draw_from_lists(launch);
   sync_block();  // warp 0 sees every row's token
   if (launch.uses & kUsesLogprobs) report_logprobs(launch);
   stamp(launch, 0, kStageSample, kEnd);

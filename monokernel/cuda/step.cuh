@@ -73,8 +73,8 @@ INLINE bool end_step(const Launch& launch) {
         launch.rows[source].uses & kUsesDrafts && position >= launch.options[source].last_position;
 
     const u32 samplers = __ballot_sync(kAllLanes, samples), going_on = __ballot_sync(kAllLanes, goes_on);
-    const bool last = index + 1 == launch.steps || __any_sync(kAllLanes, goes_on && (ends || full)) ||
-                      launch.workspace->stop;
+    const bool last =
+        index + 1 == launch.steps || __any_sync(kAllLanes, goes_on && (ends || full)) || step.last;
     // With no sampling row, one word says "done".
     if (block_id() == kBlocks - 1 && (samplers ? samples : lane_id() == 0))
       send_to_host(

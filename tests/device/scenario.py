@@ -70,6 +70,8 @@ def take_every_path(open_device, weights):
     assert_close(logits, oracle.logits(rows))
     assert second == [sample(x, row.sampling, row.position) for x, row in zip(logits, rows, strict=True)]
 
+    assert run(device, rows[2:3], 2)[0] == second[2:3]  # Alone, it is drawn by every block.
+
     take_the_options(device)
 
     # A burst that crosses into a new split, and one that ends early while the feeders are ahead.

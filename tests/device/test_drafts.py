@@ -4,12 +4,14 @@ from dataclasses import replace
 
 import pytest
 
-from monokernel.runtime.device import Row, Sampling
+from monokernel.limits import SPLIT_SIZE
+from monokernel.runtime.device import Capacity, Row, Sampling
 from tests.device.drive import (
     assert_same_bits,
     detailed,
     generate,
     logprobs_of,
+    prefill,
     reference,
     room,
     run,
@@ -129,3 +131,22 @@ def test_drafts_take_only_the_rows_that_a_prompt_leaves_free(open_device, qwen3)
         device.set_tokens(0, [5] * 9, some_tokens(7))
         rows = [Row(0, 8, 5, Sampling(predicted=True)), *(Row(1, at, 5) for at in range(prompt_rows))]
         assert detailed(device, rows)[0][0].drafted == free
+
+
+def test_drafts_cross_a_split_behind_a_shared_prefix(open_device, qwen3):
+    """Most of the KV is left at zero, which saves prefilling it."""
+    device, start = open_device(qwen3, Capacity(slots=2, max_context=288, pages=14)), 2 * SPLIT_SIZE - 3
+    for slot in (0, 1):
+        device.map_pages(slot, 0, [*range(4), *range(4 + 5 * slot, 9 + 5 * slot)])
+    prefill(device, some_tokens(16))
+    hows = [Sampling(2.0, seed=slot, logprobs=0, max_length=start + 9) for slot in (0, 1)]
+    plain = list(
+        zip(*detailed(device, [Row(s, start, 5, how) for s, how in enumerate(hows)], 8), strict=True)
+    )
+    for slot, steps in enumerate(plain):
+        device.set_tokens(slot, [5] * (start + 1), tokens_of(steps))
+    drafted = detailed(
+        device, [Row(s, start, 5, replace(how, predicted=True)) for s, how in enumerate(hows)], 8
+    )
+    assert len(drafted) == 2
+    assert [logprobs_of(steps) for steps in zip(*drafted, strict=True)] == [*map(logprobs_of, plain)]

@@ -109,7 +109,8 @@ def test_only_filters_and_drafts_cost_a_grid_barrier(open_device, qwen3):
     plain = barriers(Sampling())
     assert barriers(replace(REQUESTS[0][1], stop_tokens=(1,))) == plain
     assert barriers(Sampling(lookup=True)) == plain + 1
-    assert barriers(Sampling(1.0, top_k=64)) == plain + 2
+    assert barriers(Sampling(1.0, top_k=20)) == plain + 1
+    assert barriers(Sampling(1.0, top_k=900)) == plain + 2
 
 
 @pytest.mark.parametrize(

@@ -51,6 +51,7 @@ def test_each_draw_is_the_one_that_the_specification_makes(open_device, qwen3, d
     for name, sampling in SAMPLINGS.items():
         rows = seeded_rows(sampling, 2**64 - MAX_ROWS)
         assert run(device, rows) == [[sample(logits, row.sampling, 0) for row in rows]], name
+        assert run(device, rows[:1]) == [[sample(logits, rows[0].sampling, 0)]], f"{name}, alone"
 
 
 def test_equal_logits_are_all_kept_and_greedy_takes_the_first(open_device, qwen3):
