@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import deque
-from dataclasses import replace
 from typing import Generic
 
 from monokernel.limits import MAX_BURST, MAX_DRAFT, MAX_ROWS, PAGE_SIZE
@@ -41,8 +40,6 @@ class Scheduler(Generic[R]):
     def add(self, request: R) -> None:
         if request.limit > self._capacity.max_context:
             raise ValueError(f"{request.limit} tokens exceed {self._capacity}")
-        if request.sampling and request.sampling.drafts:
-            request.sampling = replace(request.sampling, max_length=request.limit)
         self.waiting.append(request)
 
     def remove(self, request: R) -> None:

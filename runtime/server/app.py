@@ -23,6 +23,8 @@ from monokernel.runtime.server.metrics import Metrics
 from monokernel.runtime.server.orders import read_order
 
 _CHAT = "/v1/chat/completions"
+#: With nobody else to stall, a request this small spares itself the trip to a thread and back.
+_SMALL_BYTES = 32 << 10
 _ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
 
 
@@ -68,7 +70,8 @@ class Service:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
         self._authorize(request)
-        order = read_order(await self._read_json(request), chat=scope["path"].endswith(_CHAT))
+        body = await self._read_body(request)
+        order = read_order(_parse(body), chat=scope["path"].endswith(_CHAT))
         limit = self._settings.max_replies
         if order.size > limit:
             raise invalid(
@@ -78,9 +81,10 @@ class Service:
             message = f"The queue is full, at {limit:,} replies. Try again shortly, or raise --max-queue."
             raise ApiError(429, message, code="queue_full")
         exchange = Exchange(order, self._engine, self._metrics)
+        lone_and_small = not self._exchanges and len(body) * order.n <= _SMALL_BYTES
         self._exchanges.add(exchange)
         try:
-            await exchange.run(scope, receive, send)
+            await exchange.run(scope, receive, send, may_block=lone_and_small)
         finally:
             self._exchanges.remove(exchange)
         self._metrics.responses.labels(exchange.failure.status if exchange.failure else 200).inc()
@@ -93,7 +97,7 @@ class Service:
                 message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
                 raise ApiError(401, message, code="invalid_api_key")
 
-    async def _read_json(self, request: Request) -> Any:
+    async def _read_body(self, request: Request) -> bytearray:
         body, limit = bytearray(), self._settings.max_body_bytes
         too_large = ApiError(413, f"The body exceeds {limit:,} bytes. Shorten it, or raise --max-body.")
         if int(request.headers.get("content-length", 0)) > limit:
@@ -103,11 +107,9 @@ class Service:
                 body += piece
                 if len(body) > limit:
                     raise too_large
-            return json.loads(body)
         except ClientDisconnect:
             raise ApiError(499, "The client has disconnected.") from None
-        except (ValueError, RecursionError) as error:
-            raise invalid(None, f"The body is not valid JSON: {error}.") from None
+        return body
 
     async def _models(self, request: Request) -> Response:
         self._authorize(request)
@@ -139,6 +141,13 @@ class Service:
             refusal, headers = ApiError(500, "The server failed. Its log has the traceback."), {}
         self._metrics.responses.labels(refusal.status).inc()
         return _json(refusal.body, refusal.status, headers)
+
+
+def _parse(body: bytearray) -> Any:
+    try:
+        return json.loads(body)
+    except (ValueError, RecursionError) as error:
+        raise invalid(None, f"The body is not valid JSON: {error}.") from None
 
 
 def _json(value: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:

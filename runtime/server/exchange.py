@@ -46,15 +46,22 @@ class Exchange:
             for choice in self._choices:
                 choice.generation.cancel()
 
-    async def run(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """Raises ApiError if it fails before the response has begun."""
+    async def run(self, scope: Scope, receive: Receive, send: Send, *, may_block: bool) -> None:
+        """Raises ApiError if it fails before the response has begun.
+
+        Rendering and tokenizing take milliseconds, so they get a thread unless they `may_block` the loop.
+        """
         tasks = [asyncio.create_task(self._watch(receive))]
         try:
-            await asyncio.to_thread(self._start)  # A long prompt takes milliseconds to render and tokenize.
+            if may_block:
+                self._start()
+            else:
+                await asyncio.to_thread(self._start)
             tasks += [asyncio.create_task(self._collect(choice)) for choice in self._choices]
             if self.failure:
                 self.abandon(self.failure)
             if self._order.stream and not self.failure:
+                await asyncio.sleep(0)  # Set the device to work before the headers are written.
                 return await self._stream(send)
             await asyncio.gather(*tasks[1:])
             if self.failure:
@@ -101,14 +108,15 @@ class Exchange:
         live = self._choices
         events = b"".join(map(self._format.opening, live))
         while live and not self.failure:
-            if events:
-                await send({"type": "http.response.body", "body": events, "more_body": True})
             await self._news.wait()
             self._news.clear()
-            events = b"".join(map(self._format.progress, live))
+            events += b"".join(map(self._format.progress, live))
             if not self.failure:
                 events += b"".join(self._format.ending(choice) for choice in live if choice.completion)
                 live = [choice for choice in live if not choice.completion]
+            if events and live:
+                await send({"type": "http.response.body", "body": events, "more_body": True})
+                events = b""
         events += event(self.failure.body) if self.failure else self._format.closing(self._choices)
         await send({"type": "http.response.body", "body": events})
         while self.unfinished:  # Cancelled replies keep their slots until they are waited for.

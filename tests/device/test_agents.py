@@ -8,6 +8,7 @@ import pytest
 from monokernel import Engine, SamplingParams
 from monokernel.limits import PAGE_SIZE, SPLIT_SIZE
 from monokernel.runtime import reference
+from monokernel.runtime.cuda import memory
 from monokernel.runtime.cuda.device import CudaDevice
 from tests.models import tiny_gguf
 
@@ -64,6 +65,24 @@ def test_a_cached_turn_gives_the_tokens_of_a_cold_one(crowd, tiny_model):
     with opened(tiny_model, max_batch=1) as engine:
         cold = ask(engine, 7, histories[7]).result()
     assert (cold.cached_tokens, cold.token_ids) == (0, second[7].token_ids)
+
+
+def test_drafting_users_who_run_out_of_pages_lose_no_token(tiny_model, monkeypatch):
+    params = replace(PARAMS, max_tokens=14, seed=3, repeat_penalty=1.3, frequency_penalty=0.5, logprobs=1)
+    prompts = [[user, *SHARED[: PAGE_SIZE - 6]] for user in range(3)]
+    with Engine(tiny_model, device="cuda", max_context=2 * PAGE_SIZE) as roomy:
+        expected = [reply.result() for reply in [roomy.generate(prompt, params) for prompt in prompts]]
+
+    monkeypatch.setattr(memory, "fit", lambda plan, capacity, *_: replace(capacity, pages=5))
+    joins, set_tokens = [], CudaDevice.set_tokens
+    monkeypatch.setattr(CudaDevice, "set_tokens", lambda *given: joins.append(0) or set_tokens(*given))
+    with Engine(tiny_model, device="cuda", max_context=2 * PAGE_SIZE) as tight:
+        guesses = [[*each.token_ids[:9], 0, *each.token_ids[10:]] for each in expected]
+        running = [tight.generate(p, params, prediction=g) for p, g in zip(prompts, guesses, strict=True)]
+        replies = [reply.result() for reply in running]
+    assert [reply.logprobs for reply in replies] == [reply.logprobs for reply in expected]
+    assert len(joins) > len(prompts), "nobody was put back to wait"
+    assert all(reply.accepted for reply in replies)
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """A device whose "model" is a checksum, so that any misplaced token, page or position shows in its output."""
 
 import threading
+from dataclasses import replace
 
 import numpy as np
 
@@ -199,7 +200,7 @@ def text_job(
         stream=stream or NumberStream(),
         stops=stops,
     )
-    job.prediction = prediction
+    job.prediction, job.sampling = prediction, replace(job.sampling, max_length=job.limit)
     return job
 
 
