@@ -81,7 +81,7 @@ struct HeadVector {
 INLINE void stage_heads(const Launch& launch, int layer, u32 kv_head, int batch) {
   constexpr int kHeld = min_of(4, ceil_div(kBatchRows * (kQueryGroup + 2), kWarps));
   const Schedule& schedule = shared().schedule;
-  const u32 tag = layer_tag(layer), end = __shfl_sync(kAllLanes, schedule.first_task[batch + 1], 0);
+  const u32 tag = layer_tag(layer), end = uniform(schedule.first_task[batch + 1]);
   float2 norms[2][kLanePairs];
 #pragma unroll
   for (int i = 0; i < 2 * kLanePairs; ++i)
@@ -90,7 +90,7 @@ INLINE void stage_heads(const Launch& launch, int layer, u32 kv_head, int batch)
                 : float2{1.0f, 1.0f};
 
 #pragma unroll 1
-  for (u32 task = __shfl_sync(kAllLanes, schedule.first_task[batch] + warp_id(), 0); task < end;) {
+  for (u32 task = uniform(schedule.first_task[batch] + warp_id()); task < end;) {
     HeadVector held[kHeld];
 #pragma unroll
     for (int i = 0; i < kHeld; ++i)

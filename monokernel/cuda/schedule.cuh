@@ -31,18 +31,21 @@ INLINE const u32* page_entry(const Launch& launch, u32 row, u32 position) {
 INLINE Item find_item(const Launch& launch, u32 index, int batch) {
   const Step& step = shared().step;
   const auto& stretches = shared().schedule.stretches;
+  u32 rows;
+  int start;
   for (;; index += Team().size) {
     const u32 passed = count_lanes(stretches[lane_id()].end <= index);
-    if (passed == 32) return {{}, index};
-    const int start = (index + stretches[passed].shift) * kSplit;
-    const u32 reaching =
-        __ballot_sync(kAllLanes, lane_id() < step.rows && step.position[lane_id() % kRows] >= start);
-    const u32 rows = __shfl_sync(kAllLanes, stretches[passed].rows, 0) & batch_mask(batch) & reaching;
-    if (!rows) continue;
-    const int first = __ffs(rows) - 1;
-    return {__ldg(reinterpret_cast<const uint4*>(page_entry(launch, first, start))), index, rows, start,
-            __shfl_sync(kAllLanes, min(step.position[first] - start, kSplit), 0)};
+    const Stretch stretch = stretches[passed % 32];
+    start = (index + stretch.shift) * kSplit;
+    rows = __ballot_sync(kAllLanes, step.position[lane_id() % kRows] >= start) & stretch.rows &
+           batch_mask(batch);
+    rows = passed < 32 ? rows : 0;
+    if (__any_sync(kAllLanes, rows || passed == 32)) break;
   }
+  if (!__any_sync(kAllLanes, rows)) return {{}, index};
+  const int first = __ffs(rows) - 1;
+  return {__ldg(reinterpret_cast<const uint4*>(page_entry(launch, first, start))), index, uniform(rows),
+          start, uniform(min(step.position[first] - start, kSplit))};
 }
 
 // Lanes 0 to 15 describe the stretches of splits that slots share. Lane 16 + r has those that are left to a
@@ -104,9 +107,8 @@ INLINE void plan_attention(const Launch& launch) {
   }
 }
 
-// The shuffles tell ptxas that branches on these fields keep the warp together.
 INLINE Item planned_item(int batch, int nth) {
   Item item = shared().schedule.first_items[batch][nth];
-  item.rows = __shfl_sync(kAllLanes, item.rows, 0), item.cached = __shfl_sync(kAllLanes, item.cached, 0);
+  item.rows = uniform(item.rows), item.cached = uniform(item.cached);
   return item;
 }
