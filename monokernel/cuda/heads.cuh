@@ -79,7 +79,7 @@ struct HeadVector {
 
 // The warps take the vectors in turn. Each waits for several at once, since every wait is a trip to L2.
 INLINE void stage_heads(const Launch& launch, int layer, u32 kv_head, int batch) {
-  constexpr int kHeld = min_of(4, ceil_div(kBatchRows * (kQueryGroup + 2), kWarps));
+  constexpr int kHeld = min_of(kHeldVectors, ceil_div(kBatchRows * (kQueryGroup + 2), kWarps));
   const Schedule& schedule = shared().schedule;
   const u32 tag = layer_tag(layer), end = uniform(schedule.first_task[batch + 1]);
   float2 norms[2][kLanePairs];

@@ -43,8 +43,7 @@ INLINE float tree_sum(Read read, int first = 0) {
     return tree_sum<Count / 2>(read, first) + tree_sum<Count - Count / 2>(read, first + Count / 2);
 }
 
-// For a value that every lane has. It tells ptxas that a branch on the value keeps the warp together. Without
-// that knowledge it guards every later shuffle and barrier, which before sm_90 takes a call.
+// For a value that every lane has. It tells ptxas that a branch on the value keeps the warp together.
 template <class T>
 INLINE T uniform(T x) {
   return __shfl_sync(kAllLanes, x, 0);

@@ -15,7 +15,8 @@ def repack_header(types: Iterable[str]) -> str:
     return _header({"AllTypes": _type_set(types)}, [structs.REPACK.source])
 
 
-def kernel_header(plan: Plan, rows: int) -> str:
+def kernel_header(plan: Plan, rows: int, *, lean: bool = False) -> str:
+    """A `lean` build waits for less at a time, which takes fewer registers and gives the same bits."""
     c, t = plan.config, plan.tuning
 
     def types_of(*roles: int) -> int:
@@ -50,7 +51,8 @@ def kernel_header(plan: Plan, rows: int) -> str:
         "Warps": WARPS,
         "SharedBytes": plan.shared_bytes,
         # A unit's input takes 32 registers for each eight rows.
-        "HeldUnits": 3 if rows == 8 else 1,
+        "HeldUnits": 3 if rows == 8 and not lean else 1,
+        "HeldVectors": 2 if lean else 4,
         "Tagged": t.tagged,
         "BulkFeed": t.bulk_feed,
         "ChunkBytes": t.chunk_bytes,
