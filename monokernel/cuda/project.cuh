@@ -48,12 +48,15 @@ INLINE void multiply(Weights&& decoder, u32 entry, const uint4 (&x)[kColumnGroup
     float sums[4] = {before.x, before.y, before.z, before.w};
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const float column =
-          undo_gain(entry) * (wide >> (2 * c + i % 2) & 1 ? kWideFactor / kPrescale : 1 / kPrescale);
-      const float row = U::kUndo / (i < 2 ? U::kLowStep : U::kHighStep) *
-                        (U::kSupers ? of_row(decoder.supers[0], i) : 1.0f);
-      sums[i] = fmaf(even[c][i] + odd[c][i], column * row, sums[i]);
-      if constexpr (kMinima) sums[i] = fmaf(minima[c][i], column * of_row(decoder.supers[1], i), sums[i]);
+      const bool is_wide = wide >> (2 * c + i % 2) & 1;
+      const auto undo = [&](float row) {  // which leaves one product for each unit
+        return magnitude(entry) * (is_wide ? row * kWideFactor / kPrescale : row / kPrescale);
+      };
+      const float scale = undo(U::kUndo / (i < 2 ? U::kLowStep : U::kHighStep));
+      sums[i] =
+          fmaf(even[c][i] + odd[c][i], U::kSupers ? scale * of_row(decoder.supers[0], i) : scale, sums[i]);
+      if constexpr (kMinima)
+        sums[i] = fmaf(minima[c][i], undo(0x1p-14f) * of_row(decoder.supers[1], i), sums[i]);
     }
     totals[c * 32] = {sums[0], sums[1], sums[2], sums[3]};
   }

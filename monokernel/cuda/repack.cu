@@ -19,7 +19,7 @@ struct Packer {
     return *reinterpret_cast<u32*>(unit + word / 4 * 512 + lane_id() * 16 + word % 4 * 4);
   }
   INLINE u32& scale_word(int word) const {
-    return *reinterpret_cast<u32*>(unit + U::kScalesAt + word / 4 * 128 + lane_id() / 4 * 16 + word % 4 * 4);
+    return *reinterpret_cast<u32*>(unit + U::scales_at(lane_id() / 4, word / 4) + word % 4 * 4);
   }
 
   // One row's two codes of pair n, the second shifted left by `apart`.

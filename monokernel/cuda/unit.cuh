@@ -23,7 +23,7 @@
 // weights.
 //
 // Scales are stored times a power of two for the matrix, the *gain*, which lifts them to the top of f16's
-// range so that the products do not underflow. `Unit::kUndo` and `undo_gain` take both factors out of the f32
+// range so that the products do not underflow. `Unit::kUndo` and `magnitude` take both factors out of the f32
 // sums.
 #pragma once
 #include "gguf.cuh"
@@ -34,7 +34,7 @@ constexpr u32 kLowNibbles = 0x00780078, kHighNibbles = 0x07800780;
 
 // A matrix's table entry is an f32 power of two at most its largest scale, with the type in the lowest byte.
 INLINE u32 type_of(u32 entry) { return entry & 255; }
-INLINE float undo_gain(u32 entry) { return __uint_as_float(entry & 0x7f800000) * 0x1p-14f; }
+INLINE float magnitude(u32 entry) { return __uint_as_float(entry & 0x7f800000); }
 INLINE float gain(u32 entry) { return __uint_as_float(0x7f000000 - (entry & 0x7f800000)) * 0x1p14f; }
 
 template <class G>
@@ -44,7 +44,7 @@ struct Unit {
   static constexpr bool kNibbles = G::kBits < 8 && !G::kTable;
   static constexpr int kExtraBits = kNibbles ? G::kBits - 4 : 0;
   static constexpr int kLowStep = kNibbles ? 8 >> kExtraBits : 1, kHighStep = kNibbles ? 16 * kLowStep : 1;
-  static constexpr float kUndo = kFloat ? 1.0f : G::kWeights == 256 ? 0x1p24f / 32 : 0x1p24f;
+  static constexpr float kUndo = 0x1p-14f * (kFloat ? 1.0f : G::kWeights == 256 ? 0x1p24f / 32 : 0x1p24f);
 
   static constexpr int kCodeWords = 4 * G::kBits;
   static constexpr int kScaleWords = kFloat                        ? 0
@@ -54,6 +54,12 @@ struct Unit {
   static constexpr int kSupers = kScales == Scales::Sub32Min ? 2 : G::kWeights == 256 ? 1 : 0;
   static constexpr int kScalesAt = kCodeWords * 128, kSupersAt = kScalesAt + kScaleWords * 32;
   static constexpr int kBytes = kSupersAt + kSupers * 32;
+
+  // Where the `quad`-th four scale words of g lie. With scales for every 16 inputs, half of g's lanes read
+  // each.
+  static constexpr int scales_at(int g, int quad) {
+    return kScalesAt + (kScales == Scales::Sub16 ? 2 * g + quad : 8 * quad + g) * 16;
+  }
 
   // Where pair n keeps its lowest bits, and the rotation that puts them under its nibbles.
   static constexpr int kPairsPerExtraWord = kExtraBits ? 8 / kExtraBits : 8;
@@ -78,12 +84,11 @@ struct Decoder {
   INLINE explicit Decoder(const u8* unit) : lane_codes(unit + lane_id() * 16) {
     const int g = lane_id() / 4;
     if constexpr (U::kScales == Scales::Sub16) {
-      load(scales, unit + (lane_id() / 2 % 2 * 128 + g * 16),
-           U::kScalesAt);  // a lane's inputs lie in one half of a group
+      load(scales, unit, U::scales_at(g, lane_id() / 2 % 2));
     } else {
 #pragma unroll
       for (int word = 0; word < U::kScaleWords; word += 4)
-        load(scales + word, unit + g * 16, U::kScalesAt + word * 32);
+        load(scales + word, unit, U::scales_at(g, word / 4));
     }
 #pragma unroll
     for (int i = 0; i < U::kSupers; ++i)
