@@ -114,7 +114,7 @@ def test_another_programs_results_file_is_left_alone(bench, tmp_path):
 
 @pytest.mark.slow
 def test_every_part_runs_on_the_emulator_and_cannot_be_published(bench, emulated, tmp_path, own_store):
-    options = ("--probe-mib", 1, "--probe-rounds", 2, "--tune-seconds", 0, "--tuning", "depth=2")
+    options = ("--probe-mib", 1, "--probe-rounds", 2, "--tune-seconds", 0, "--tuning", "default")
     done = emulated("-m", "monokernel", "bench", "all", *CPU[:2], *SMALL, *options, "--out", tmp_path)
     assert done.returncode == 0, done.stderr
     assert "Compiling" not in done.stderr.partition("Prepared in")[2]
@@ -122,7 +122,7 @@ def test_every_part_runs_on_the_emulator_and_cannot_be_published(bench, emulated
     assert list(results) == ["doctor", "probe", "tune", "decode", "prefill", "agent", "trace", "compare"]
     for part, result in results.items():
         assert result["rows"] or (part == "compare" and not shutil.which("llama-bench"))
-        assert part == "doctor" or (result["measured_on"], result["tuning"]["depth"]) == ("emulator", 2)
+        assert part == "doctor" or result["measured_on"] == "emulator"
     events = json.loads(gzip.decompress((tmp_path / "trace.perfetto.json.gz").read_bytes()))["traceEvents"]
     assert {event["tid"] for event in events} == {0, 1, 2, 3}
     if find_spec("matplotlib"):

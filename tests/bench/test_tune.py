@@ -83,6 +83,8 @@ def test_a_damaged_winner_is_ignored(weights, damage):
 TUNE_THEN_OPEN = """
 from monokernel import Engine
 from monokernel.bench import tune
+from monokernel.bench.settings import Settings
+from monokernel.bench.subject import Subject
 from monokernel.cli.main import main
 
 tune._changes = lambda tuning: [("depth", 2)]
@@ -91,6 +93,8 @@ tune.step_seconds = lambda device, *case: device.plan.tuning.depth
 main("bench tune -m synthetic:tiny --contexts 4 --users 2 --json".split(), standalone_mode=False)
 with Engine("synthetic:tiny", device="cuda") as engine:
     print(engine._device.plan.tuning.depth)
+for fixed in (None, {{}}, {{"depth": 3}}):
+    print(Subject(Settings("synthetic:tiny", tuning=fixed)).tuning.depth)
 """
 WRONG_LOGITS = """
 right = tune._logits
@@ -103,8 +107,9 @@ tune._logits = lambda d: right(d) * (1.05 if d.name != "cpu" and d.plan.tuning.d
 def test_an_engine_uses_the_winner_unless_it_failed_the_reference_check(weights, emulated, fault):
     done = emulated("-c", TUNE_THEN_OPEN.format(fault=fault))
     assert done.returncode == 0, done.stderr
-    result, depth = map(json.loads, done.stdout.splitlines())
+    result, depth, *in_benchmarks = map(json.loads, done.stdout.splitlines())
     _, candidate = result["tune"]["rows"]
     assert (candidate["change"], candidate["checked_by"]) == ("depth=2", "reference")
     assert ("differ from the reference's by 5.0e-02" in candidate.get("rejected", "")) == bool(fault)
     assert depth == (4 if fault else 2)
+    assert in_benchmarks == [depth, 4, 3]  # A fixed tuning ignores the winner.

@@ -44,7 +44,7 @@ class Budget:
 
 def reads():
     """In whole sectors, so that bytes which a load fetches and does not use count too."""
-    for rows in ROWS:
+    for rows in ROWS["default"]:
         sectors = sum(
             counts["global_sectors_read"]
             for place, counts in _steps("default")[str(rows)]["lines"].items()
@@ -65,12 +65,11 @@ def activations():
         (c.ffn, normed),
         (c.hidden, 2 * c.ffn),
     ]
-    once = sum(
-        min(outputs // TILE, blocks) * size for outputs, size in [*layer * c.n_layers, (c.vocab, normed)]
-    )
-    for rows in ROWS:
+    stages = [*layer * c.n_layers, (c.vocab, normed)]
+    once = sum(min(outputs // TILE, blocks) * size for outputs, size in stages)
+    for rows in ROWS["barriers"]:
         lines = _steps("barriers")[str(rows)]["lines"]
-        read = sum(n["global_bytes_read"] for at, n in lines.items() if "handover.cuh:" in at)
+        read = sum(counts["global_bytes_read"] for place, counts in lines.items() if "handover.cuh:" in place)
         yield Budget(
             f"A block's reads of each activation in a stage, {_rows(rows)}", read / rows / once, 1, 2
         )

@@ -26,7 +26,9 @@ from tests.emulator.report import read_report
 #: A fourteenth of Qwen3-1.7B's layers and of its vocabulary, which keeps its widths and proportions.
 MODEL = Synthetic("slice", replace(SHAPES["qwen3-1.7b"], n_layers=2, vocab=151_936 // 14), "Q4_0")
 CONTEXT = 256
-ROWS = (1, 16)
+#: The steps of each form, one for each build. Barriers are for counting the reads of projections' inputs,
+#: and a lone row's output projection may have none, taking attention's partials instead.
+ROWS = {"default": (1, 16), "barriers": (2, 16)}
 STREAMED = 8 * MAX_BURST
 
 
@@ -38,7 +40,7 @@ def report():
 def steps(form):
     """Counts by source line for one step of each size, and the grid barriers of each way of sampling."""
     tuning = replace(default_tuning(90), tagged=False) if form == "barriers" else default_tuning(90)
-    with closing(open_mapped(MODEL.weights(), tuning, max(ROWS), CONTEXT)) as device:
+    with closing(open_mapped(MODEL.weights(), tuning, max(ROWS[form]), CONTEXT)) as device:
 
         def run(rows, sampling):
             def state():
@@ -52,7 +54,7 @@ def steps(form):
                 lines[place].subtract(counts)
             return {"barriers": barriers - barriers_before, "lines": lines}
 
-        found = {str(rows): run(rows, replace(SAMPLING, top_k=64)) for rows in ROWS}
+        found = {str(rows): run(rows, replace(SAMPLING, top_k=64)) for rows in ROWS[form]}
         if form == "barriers":
             found |= {"greedy": run(1, Sampling()), "headless": run(1, None)}
         return found
