@@ -19,6 +19,7 @@ from unittest.mock import patch
 
 import click
 
+from monokernel.limits import MAX_ROWS
 from monokernel.runtime.device import Capacity, Row
 from monokernel.runtime.engine import Engine
 from monokernel.runtime.params import SamplingParams
@@ -46,6 +47,9 @@ class StandIn:
         self._tokens = [ord("a") for row in rows if row.sampling]
         self._steps, self._due = steps, perf_counter()
         return self
+
+    def prefill(self, slot: int, position: int, tokens: Sequence[int]) -> StandIn:
+        return self.launch([], len(tokens) // MAX_ROWS)
 
     def read(self) -> list[int] | None:
         if not self._steps:

@@ -175,6 +175,9 @@ class Device(Protocol):
         `max_length`, and the burst ends early once it has no room there for a step.
         """
 
+    def prefill(self, slot: int, position: int, tokens: Sequence[int]) -> Burst:
+        """Run `tokens` from `position` on, in up to MAX_BURST steps of just MAX_ROWS. Each reads as []."""
+
     def logits(self, rows: Sequence[Row]) -> NDArray[np.float32]:
         """Run one step, sample nothing, and return every row's logits as [len(rows), vocab]."""
 

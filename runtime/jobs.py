@@ -13,7 +13,7 @@ from monokernel.errors import MonokernelError
 from monokernel.runtime.completion import Chunk, FinishReason
 from monokernel.runtime.device import NON_FINITE, Logprobs, Sampling
 from monokernel.runtime.replies import ReplyParser
-from monokernel.runtime.scheduler import Request
+from monokernel.runtime.request import Request
 from monokernel.runtime.stops import StopFilter
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
-from itertools import groupby
+from itertools import chain, groupby
 
 import gguf
 import numpy as np
@@ -69,6 +69,11 @@ class ReferenceDevice:
     def launch(self, rows: Sequence[Row], steps: int = 1) -> Burst:
         detailed = any(how.drafts or how.logprobs is not None for row in rows if (how := row.sampling))
         return _LazyBurst(self._run(rows, steps), detailed)
+
+    def prefill(self, slot: int, position: int, tokens: Sequence[int]) -> Burst:
+        rows = [Row(slot, at, token) for at, token in enumerate(tokens, position)]
+        steps = (self._run(rows[first : first + MAX_ROWS], 1) for first in range(0, len(rows), MAX_ROWS))
+        return _LazyBurst(chain.from_iterable(steps), detailed=False)
 
     def logits(self, rows: Sequence[Row]) -> Array:
         return self._head(self._forward(rows))

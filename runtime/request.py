@@ -47,8 +47,6 @@ class Request:
     #: An older request that is about to evaluate this one's first `shared` tokens.
     leader: Request | None = None
     shared: int = 0
-    #: Rows that were built ahead of their step.
-    prepared: list[Row] = field(default_factory=list)
 
     @property
     def reusable(self) -> int:
@@ -56,8 +54,6 @@ class Request:
         return len(self.tokens) - 1 if self.sampling else self.score_from
 
     def rows(self, start: int, count: int) -> list[Row]:
-        if self.prepared and self.prepared[0].position == start:
-            return self.prepared[:count]
         last = len(self.tokens) - 1
         return [
             Row(self.slot, position, token, self.sampling if position == last else None)
@@ -74,7 +70,7 @@ class Request:
         if not self.sampling:
             self.score_from = max(self.score_from, self.evaluated)
         self.evaluated = self.mapped = self.recorded = 0
-        self.slot, self.pages, self.prepared, self.leader = -1, [], [], None
+        self.slot, self.pages, self.leader = -1, [], None
 
 
 R = TypeVar("R", bound=Request)
@@ -107,12 +103,14 @@ class Launch(Generic[R]):
         else:
             self.prefilling.append((request, request.evaluated + len(rows)))
 
-    def prepare_next(self) -> None:
-        """Build the next prefill rows while the device is busy with these."""
-        for request, evaluated in self.prefilling:
-            request.prepared = request.rows(evaluated, MAX_ROWS)
+    def prompt(self) -> list[int] | None:
+        """The tokens for `Device.prefill`, if this is a burst through one request's prompt."""
+        if self.sampling or self.steps == 1:
+            return None
+        start = self.rows[0].position
+        return self.prefilling[0][0].tokens[start : start + self.steps * MAX_ROWS]
 
-    def commit_prefill(self) -> None:
-        """Record that the first step has run."""
+    def commit_prefill(self, step: int) -> None:
+        """Record that a step has run, counting from 0."""
         for request, evaluated in self.prefilling:
-            request.evaluated = evaluated
+            request.evaluated = evaluated + step * MAX_ROWS

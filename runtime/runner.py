@@ -173,11 +173,13 @@ class Runner:
             elif job.done:
                 self._retire(job)
             return
-        self._burst = self._device.launch(launch.rows, launch.steps)
+        if prompt := launch.prompt():
+            self._burst = self._device.prefill(launch.rows[0].slot, launch.rows[0].position, prompt)
+        else:
+            self._burst = self._device.launch(launch.rows, launch.steps)
         self._launch, self._steps_read = launch, 0
         if self._inbox or self.closed:  # Whoever arrived just now found no burst to stop.
             self._stop_burst()
-        launch.prepare_next()
 
     def _set_up(self, launch: Launch[Job]) -> None:
         for slot, first, pages in launch.mappings:
@@ -199,9 +201,8 @@ class Runner:
         tokens = burst.read()
         self._reading = False
         if tokens is not None:
-            if not self._steps_read:
-                launch.commit_prefill()
-                self._fault = None
+            launch.commit_prefill(self._steps_read)
+            self._fault = None
             self._steps_read += 1
             details = burst.details()
             for index, job in enumerate(launch.sampling):

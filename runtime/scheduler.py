@@ -9,9 +9,7 @@ from monokernel.limits import MAX_BURST, MAX_DRAFT, MAX_ROWS, PAGE_SIZE
 from monokernel.runtime.device import Capacity
 from monokernel.runtime.pages import pages_for
 from monokernel.runtime.prefixes import PrefixCache, common_length
-from monokernel.runtime.request import Launch, R, Request
-
-__all__ = ["Request", "Scheduler"]
+from monokernel.runtime.request import Launch, R
 
 #: Positions mapped beyond the next burst's while there is room, since mapping synchronises the device.
 LOOKAHEAD = 256
@@ -178,9 +176,17 @@ class Scheduler(Generic[R]):
         if prompts:
             for request, count in _share_rows(prompts, MAX_ROWS - len(launch.rows)).items():
                 launch.add(request, count)
+            if len(pending) == 1:
+                launch.steps = self._prompt_steps(*prompts)
         elif len(launch.rows) == len(self.running):
             room = (min(r.limit - 1, len(r.pages) * PAGE_SIZE) - r.evaluated for r in launch.sampling)
             launch.steps = min(self._max_burst, *room)
+
+    def _prompt_steps(self, request: R) -> int:
+        """A prompt that runs alone takes its full steps in a burst, until another request could join in."""
+        awaited = (other.shared for other in self.running if other.leader is request)
+        end = min(request.reusable, min(awaited, default=request.reusable) + MAX_ROWS - 1)
+        return max(1, min(self._max_burst, (end - request.evaluated) // MAX_ROWS))
 
 
 def _share_rows(prompts: dict[R, int], free: int) -> dict[R, int]:

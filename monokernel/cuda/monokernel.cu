@@ -1,5 +1,6 @@
 // The whole model, in one cooperative launch with one block on each SM. docs/kernel.md is the guide to it.
 #include "attention.cuh"
+#include "prompt.cuh"
 #include "step.cuh"
 
 extern "C" __global__ void __launch_bounds__(kThreads + 32 * kDepth, 1)
@@ -23,6 +24,7 @@ extern "C" __global__ void __launch_bounds__(kThreads + 32 * kDepth, 1)
       hand_over(launch, layer);  project(launch, tape, Down{launch, layer});
       // clang-format on
     }
+    if (!launch.head) read_prompt_stop(launch);
     sync_grid(launch);  // hands over the head's input, and publishes this step's KV, tokens and marks
     if (launch.head) {
       read_stop_request(launch);
@@ -30,6 +32,6 @@ extern "C" __global__ void __launch_bounds__(kThreads + 32 * kDepth, 1)
       tape.end_step();
       sample(launch);
     }
-  } while (end_step(launch));
+  } while (launch.head ? end_step(launch) : end_prompt_step(launch));
   end_launch(launch);
 }

@@ -149,11 +149,12 @@ SHARING = Struct(
 TAPE_SPAN = Struct("TapeSpan", "u64 start", "u64 layer_bytes", "u64 bytes")
 #: What one launch leaves for the next.
 COUNTERS = Struct("Counters", "u32 epoch", "u32 barriers")
-#: In mapped host memory. The host writes `stop`, a launch's id; the kernel writes the rest.
+#: In mapped host memory. The host writes `stop`, a launch's id, and `prompt`; the kernel writes the rest.
 MAILBOX = Struct(
     "Mailbox",
     "u64 stuck",
     "u32 stop",
+    f"u32 prompt[{MAX_BURST}][{MAX_ROWS}]",
     f"u64 tokens[{MAX_BURST}][{MAX_ROWS}]",
     f"u64 logprobs[{MAX_BURST}][{MAX_ROWS}][{1 + MAX_TOP_LOGPROBS}][2]",
     spread=True,
@@ -229,6 +230,7 @@ def workspace_structs(plan: Plan) -> tuple[Struct, Struct]:
         "u32 barrier",
         "Counters counters",
         "u32 stop",
+        "u32 prompt_stop[2]",
         f"u32 announced[3][{WARPS}][{_LINE // 4 * 8}]",
         "Stream streams[2]",
         f"uint4 attended[{padded(c.n_heads * c.head_dim) // 8}]",

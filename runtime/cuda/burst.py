@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import struct
 import time
+from array import array
 from collections.abc import Sequence
 
 from monokernel.errors import MonokernelError
@@ -13,7 +14,7 @@ from monokernel.limits import MAX_ROWS, MAX_TOP_LOGPROBS
 from monokernel.runtime.cuda.driver import DriverError, Gpu
 from monokernel.runtime.device import Detail, Logprobs, Sampling
 
-_STOP = MAILBOX.offset("stop") // 4
+_STOP, _PROMPT = (MAILBOX.offset(field) // 4 for field in ("stop", "prompt"))
 _STUCK, _TOKENS, _LOGPROBS = (MAILBOX.offset(field) // 8 for field in ("stuck", "tokens", "logprobs"))
 _REPORT_WORDS = 2 * (1 + MAX_TOP_LOGPROBS)
 _TOKEN, _LAST, _DRAFTED, _CONFIRMED = map(int, News)
@@ -32,6 +33,9 @@ class Mailbox:
 
     def request_stop(self, launch_id: int) -> None:
         self._flags[_STOP] = launch_id
+
+    def write_prompt(self, tokens: Sequence[int]) -> None:
+        self._flags[_PROMPT : _PROMPT + len(tokens)] = memoryview(array("I", tokens))
 
     def wait(self, index: int, launch_id: int) -> int:
         """The word at `index`, once this launch has written it."""

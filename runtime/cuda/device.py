@@ -142,6 +142,17 @@ class CudaDevice:
         samplers = [row.sampling for row in rows if row.sampling]
         return self._launch(rows, steps if samplers else 1, samplers, head=bool(samplers))
 
+    def prefill(self, slot: int, position: int, tokens: Sequence[int]) -> CudaBurst:
+        steps, rest = divmod(len(tokens), MAX_ROWS)
+        if rest or not 0 < steps <= MAX_BURST or min(tokens) < 0 or max(tokens) >= self.plan.config.vocab:
+            raise ValueError(f"These {len(tokens)} tokens are no whole steps of the vocabulary.")
+        self._encode([Row(slot, position + len(tokens) - 1, tokens[-1])], 1)  # It checks the pages.
+        self._finish()
+        assert self._mailbox is not None
+        self._mailbox.write_prompt(tokens)
+        rows = [Row(slot, at, token) for at, token in enumerate(tokens[:MAX_ROWS], position)]
+        return self._launch(rows, steps, [], head=False)
+
     def logits(self, rows: Sequence[Row]) -> NDArray[np.float32]:
         self._launch([Row(row.slot, row.position, row.token) for row in rows], 1, [], head=True).close()
         vocab = self.plan.config.vocab

@@ -49,12 +49,23 @@ def take_the_options(device):
             assert_reports(report, x, token, 3)
 
 
+def take_shared_splits(device, oracle):
+    """Pages that nobody wrote hold zeros on both devices, which saves a long prefill."""
+    tokens = some_tokens(48)
+    for each in device, oracle:
+        each.map_pages(0, 0, range(5))
+        each.map_pages(1, 0, [*range(4), 5])
+        assert list(iter(each.prefill(0, 90, tokens).read, None)) == [[]] * 3
+    rows = [*rows_of(tokens[:2], 0, 138), *rows_of(tokens[2:5], 1, 128)]
+    assert_close(device.logits(rows), oracle.logits(rows))
+
+
 def take_every_path(open_device, weights):
     """`open_device` takes a capacity and end tokens."""
-    capacity = room(len(SAMPLINGS) + 1, 64)
+    capacity = room(len(SAMPLINGS) + 1, 160)
     device, oracle = open_device(capacity, ()), reference(weights, capacity)
 
-    # A prefill in both builds, across a page and a split, and then one row alone.
+    # A prefill in both builds, across a page, and then one row alone.
     tokens = some_tokens(34)
     for rows in rows_of(tokens[:16]), rows_of(tokens[16:29], start=16):
         assert run(device, rows) == run(oracle, rows)
@@ -74,9 +85,10 @@ def take_every_path(open_device, weights):
 
     take_the_options(device)
 
-    # A burst that crosses into a new split, and one that ends early while the feeders are ahead.
+    # A burst that crosses into a new page, and one that ends early while the feeders are ahead.
     whole = run(device, [Row(0, 30, 5, SAMPLINGS[1])], 4)
     assert len(whole) == 4
     rows = [Row(0, 0, 5, SAMPLINGS[1])]
     whole = run(device, rows, 2)
-    assert run(open_device(capacity, whole[1]), rows, 40) == whole
+    take_shared_splits(other := open_device(capacity, whole[1]), reference(weights, capacity))
+    assert run(other, rows, 40) == whole

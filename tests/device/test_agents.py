@@ -10,6 +10,7 @@ from monokernel.limits import PAGE_SIZE, SPLIT_SIZE
 from monokernel.runtime import reference
 from monokernel.runtime.cuda import memory
 from monokernel.runtime.cuda.device import CudaDevice
+from tests.device.drive import rows_of
 from tests.models import tiny_gguf
 
 USERS, CONTEXT = 10, 2 * SPLIT_SIZE
@@ -29,10 +30,16 @@ def opened(model, **settings):
 @pytest.fixture(scope="module")
 def crowd(tiny_model):
     """Two turns of ten users who start at once, and every row that was launched for the first."""
-    rows, launch = [], CudaDevice.launch
+    rows, launch, prefill = [], CudaDevice.launch, CudaDevice.prefill
+
+    def recorded_prefill(device, slot, position, tokens):
+        rows.extend(rows_of(tokens, slot, position))
+        return prefill(device, slot, position, tokens)
+
     with opened(tiny_model) as engine:
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(CudaDevice, "launch", lambda self, *a: rows.extend(a[0]) or launch(self, *a))
+            patch.setattr(CudaDevice, "prefill", recorded_prefill)
             first = [reply.result() for reply in [ask(engine, user) for user in range(USERS)]]
         stats = engine.stats()
         histories = [[*SHARED, user, 255 - user, *first[user].token_ids] for user in range(USERS)]

@@ -12,7 +12,7 @@ from monokernel.errors import MonokernelError
 from monokernel.limits import MAX_BURST, MAX_END_TOKENS, MAX_STOP_TOKENS
 from monokernel.runtime.device import NON_FINITE, Row, Sampling
 from tests.device.builds import poisoned
-from tests.device.drive import assert_same_bits, room, rows_of, run, some_tokens
+from tests.device.drive import assert_same_bits, logits_of, prefill, room, rows_of, run, some_tokens
 
 HOT = Sampling(3.0, seed=7)
 FILTERED = Sampling(3.0, top_k=50, seed=7)
@@ -57,6 +57,19 @@ def test_stop_ends_the_burst_within_a_step_and_spares_the_next(open_device, qwen
     device._mailbox.request_stop(device._launch_id + 1)
     assert run(device, rows, MAX_BURST) == whole[:1]
     assert run(device, rows, 4) == whole
+
+
+def test_a_burst_through_a_prompt_leaves_the_kv_of_single_steps_and_stops_within_a_step(open_device, qwen3):
+    device, tokens = open_device(qwen3, room(2)), some_tokens(70)
+    expected = logits_of(device, tokens)[69:]
+    prefill(device, tokens[:5], slot=1)
+    device._mailbox.request_stop(device._launch_id + 1)
+    assert list(iter(device.prefill(1, 5, tokens[5:69]).read, None)) == [[]]
+    assert list(iter(device.prefill(1, 21, tokens[21:69]).read, None)) == [[]] * 3
+    assert_same_bits(logits_of(device, tokens[69:], slot=1, start=69), expected)
+    for position, wrong in (0, tokens[:17]), (80, tokens[:32]), (0, [10**6] * 16), (0, []):
+        with pytest.raises(ValueError):
+            device.prefill(1, position, wrong)
 
 
 def test_a_burst_may_be_stopped_closed_or_abandoned(open_device, qwen3):

@@ -31,7 +31,7 @@ QUALIFIERS = {
     "weak": (r"\.relaxed\.gpu\.", "."),
 }
 #: The condition that ends a poll for tagged words.
-POLL = r"!__any_sync(?=\(kAllLanes, [( a-z|]*stale)"
+POLL = r"!__any_sync\((?=kAllLanes, stale)"
 
 
 @dataclass(frozen=True)
@@ -99,7 +99,7 @@ def mutate():
                 continue
             scope, call = heads[-1][1], site[1] or "poll"
             seen.append((scope, call))
-            end = closing_bracket(text, site.end() - 1) + 1 if site[1] else site.end()
+            end = closing_bracket(text, site.end() - 1) + 1
             code, line = text[site.start() : end], text.count("\n", 0, site.start()) + 1
             for change, weakened in calls.get(call, {"deleted": "true"}).items():
                 number = len(mutants) + 1

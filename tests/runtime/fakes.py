@@ -70,7 +70,17 @@ class ChecksumDevice:
         self._check_idle()
         assert 1 <= steps <= MAX_BURST
         self.launches.append((list(rows), steps))
-        run = self._run(rows, steps)
+        return self._start(self._run(rows, steps))
+
+    def prefill(self, slot, position, tokens):
+        self._check_idle()
+        assert len(tokens) % MAX_ROWS == 0 and 1 <= len(tokens) // MAX_ROWS <= MAX_BURST
+        rows = [Row(slot, at, token) for at, token in enumerate(tokens, position)]
+        self.launches.append((rows, len(rows) // MAX_ROWS))
+        firsts = range(0, len(rows), MAX_ROWS)
+        return self._start(step for first in firsts for step in self._run(rows[first : first + MAX_ROWS], 1))
+
+    def _start(self, run):
         self.burst = Burst(iter(list(run)) if self._runs_ahead else run, stoppable=not self._runs_ahead)
         return self.burst
 

@@ -192,14 +192,12 @@ def test_the_work_of_a_step_does_not_grow_with_the_context():
 
         def step():
             launch = scheduler.plan()
-            launch.prepare_next()
-            launch.commit_prefill()
+            launch.commit_prefill(0)
             for each in launch.sampling:
                 each.extend(7)
 
         step()
         requests[0].evaluated = requests[1].evaluated = length - 1
-        requests[0].prepared = requests[1].prepared = []
         step()
         calls, Tokens.touched, previous = [], 0, sys.getprofile()
         sys.setprofile(lambda *event: calls.append(None))
