@@ -9,7 +9,9 @@ from click.testing import CliRunner
 from monokernel.bench.subject import ROOT
 from monokernel.cache import cache_dir
 from monokernel.cli.main import main
+from monokernel.limits import MAX_ROWS
 from monokernel.runtime.reference import ReferenceDevice
+from tests.device.drive import rows_of, steps_of
 
 
 @pytest.fixture
@@ -106,5 +108,24 @@ def steps(monkeypatch):
                 self.index += 1
             return tokens
 
+    def logged_prefill(device, slot, position, tokens, prefill=ReferenceDevice.prefill):
+        burst, rows = prefill(device, slot, position, tokens), rows_of(tokens, slot, position)
+        read, steps = burst.read, steps_of(rows, [MAX_ROWS])
+
+        def logged_read():
+            if (nothing := read()) is not None:
+                step = next(steps)
+                facts = {
+                    "burst": len(rows) // MAX_ROWS,
+                    "common_pages": 0,
+                    "kv_type": device.capacity.kv_type,
+                }
+                log.append(SimpleNamespace(rows=step, positions=[row.position for row in step], **facts))
+            return nothing
+
+        burst.read = logged_read
+        return burst
+
     monkeypatch.setattr(ReferenceDevice, "launch", lambda *arguments: Logged(*arguments))
+    monkeypatch.setattr(ReferenceDevice, "prefill", logged_prefill)
     return log

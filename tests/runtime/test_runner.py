@@ -32,8 +32,7 @@ def test_a_prompt_is_prefilled_in_full_steps_and_the_reply_comes_in_bursts():
     running(device, job).wait(job)
     assert reply(job) == continuation(range(35), 80)
     assert [(len(rows), steps) for rows, steps in device.launches] == [
-        (16, 1),
-        (16, 1),
+        (32, 2),
         (3, 1),
         (1, 64),
         (1, 15),
