@@ -12,15 +12,12 @@ from monokernel.bench import features
 from monokernel.bench.settings import Settings
 from monokernel.bench.subject import Subject
 from monokernel.bench.users import GREEDY, SAMPLED, Prompts, reply_room, time_steps
-from monokernel.kernel.plan import matrices_of
+from monokernel.kernel.plan import KV_BLOCK_BYTES, matrices_of
 from monokernel.limits import MAX_BURST
 from monokernel.loader.weights import Weights
 from monokernel.progress import notice
 from monokernel.runtime.engine import Engine
 from monokernel.runtime.pages import pages_for
-
-#: q8 has an f16 scale for every 32 values.
-_KV_VALUE_BYTES = {"f16": 2.0, "q8": 34 / 32}
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,7 +86,7 @@ def measure(subject: Subject) -> Iterator[dict[str, Any]]:
 def step_bytes(weights: Weights, positions: float, kv_type: str) -> int:
     """The least that a step must read: each matrix as the file has it, and the KV of distinct positions."""
     c = weights.config
-    kv = positions * c.n_layers * c.n_kv_heads * c.head_dim * 2 * _KV_VALUE_BYTES[kv_type]
+    kv = positions * c.n_layers * c.n_kv_heads * c.head_dim * 2 * KV_BLOCK_BYTES[kv_type] / 32
     return sum(m.data.size for m in matrices_of(weights)) + round(kv)
 
 
