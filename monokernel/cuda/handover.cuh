@@ -187,6 +187,20 @@ struct Operands {
     Patience<kWaitActivations> patience{launch};
     if (kTagged && kAnnounce && inbox.channel != kNoChannel) {
       if (first < kWarps) await_announcement<Cols / kTile>(launch, inbox.channel, inbox.writes);
+    } else if (kTagged && kScoutAll && !gathers && first < min_of(slice.kUnits, kWarps)) {
+      // Polling every row would crowd out the stores that it waits for. Watch the last until it has all come.
+      constexpr int kWatched = kScoutAll == 1 ? 1 : ceil_div(slice.kUnits, kWarps);
+      for (;; patience.spend()) {
+        u32 late = 0;
+#pragma unroll
+        for (int u = 0; u < kWatched; ++u) {
+          const u32 word = min(slice.unit(u) * 32 + lane_id(), Cols / 8 - 1);
+          late |=
+              message_of(load_relaxed(inbox.words + word_index<Cols>(slice.rows - 1, word))) ^ inbox.phase;
+        }
+        if (!__any_sync(kAllLanes, late & kPhaseBit)) break;
+        if constexpr (kPollPause) sleep_ns(kPollPause);
+      }
     } else if (kTagged && slice.rows >= kScoutRows && first < min_of(slice.kUnits, kWarps)) {
       // Polling everything would crowd out the stores that it waits for. Watch one word until it arrives.
       const uint4* word = inbox.words + word_index<Cols>(slice.rows - 1, first * 32);

@@ -67,6 +67,7 @@ def kernel_header(plan: Plan, rows: int, *, lean: bool = False) -> str:
         "PollPause": t.poll_pause,
         "KvAhead": t.kv_ahead,
         "MergeLate": t.merge_late,
+        "ScoutAll": t.scout_all,
         "Gather": t.gather,
         "RowsInner": t.rows_inner,
         "Trace": t.trace,

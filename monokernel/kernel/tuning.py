@@ -38,6 +38,7 @@ class Tuning:
     kv_ahead: int = 2
     #: With one row and up to 512 positions, the output projection merges attention's splits.
     merge_late: int = 0
+    scout_all: int = 0
     gather: bool = False
     rows_inner: bool = False
     #: Use sm_75's `m16n8k8` on any card, to test it there.

@@ -51,6 +51,7 @@ FORMS = {
         "depth": 2,
         "scout_rows": 2,
         "gather": True,
+        "scout_all": 2,
         "rows_inner": True,
         "merge_late": 2,
         "poll_pause": 20,
