@@ -34,6 +34,7 @@ _VALUES = {
     "depth": (2, 3, 4),
     "chunk_bytes": (4096, 6144, 8192, 12288),
     "scout_rows": (1, 2, 17),
+    "poll_pause": (0, 200, 500),
     "kv_ahead": (0, 1, 2),
     "pass_tiles": (2, 4, 6, 8),
     "shared_kib": (163, 195, 227),

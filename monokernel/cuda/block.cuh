@@ -53,7 +53,7 @@ struct Feed {
   u64 arrived[kDepth];   // an mbarrier for each feeder warp
   u32 landed;            // the tape is in the ring up to here
   u32 consumed[kWarps];  // each warp needs nothing before here
-  u32 finished, held;
+  u32 finished;
 };
 
 // A warp's share of each output tile.

@@ -101,33 +101,13 @@ INLINE void feed_with(const Launch& launch) {
   const u32 per_step = ((launch.head ? span.bytes : span.layer_bytes) + kChunkBytes - 1) / kChunkBytes;
   const u32* consumed = &feed.consumed[lane_id() % kWarps];
   const auto finished = [&] { return __any_sync(kAllLanes, load_acquire_shared(&feed.finished)); };
-  const auto hold = [&] {
-    while (true) {
-      const u32 since = load_acquire_shared(&feed.held);
-      if (__all_sync(kAllLanes, cycle_count() - since >= kHoldCycles)) break;
-      sleep_ns(32);
-    }
-  };
   Copy copy;
-  u32 requested = 0;
   u32 chunk = uniform_warp_id() - kWarps, in_step = chunk, slot = chunk % kRingChunks;
 #pragma unroll 1
   for (; chunk < per_step * launch.steps;
        chunk += kDepth, in_step += kDepth, slot = (slot + kDepth) % kRingChunks) {
     while (in_step >= per_step) in_step -= per_step;
     const u32 position = chunk * kChunkBytes;
-    // Running flat out would fill the memory system's queues, so in the layers the feeders keep a steady
-    // pace.
-    if (kPaceCycles && u64(in_step) * kChunkBytes < span.layer_bytes)
-      while (cycle_count() - requested < kPaceCycles) sleep_ns(32);
-    if constexpr (kHoldCycles) {
-      if constexpr (!kBulkFeed)
-        while (
-            __any_sync(kAllLanes, int(position - load_acquire_shared(consumed)) > kRingBytes - kChunkBytes) &&
-            !finished())
-          sleep_ns(64);
-      if constexpr (!kBulkFeed) hold();
-    }
     copy.request(launch.tape + span.start + u64(in_step) * kChunkBytes);
     for (Patience<kWaitRing> patience{launch};
          __any_sync(kAllLanes, int(position - load_acquire_shared(consumed)) > kRingBytes - kChunkBytes);
@@ -135,8 +115,6 @@ INLINE void feed_with(const Launch& launch) {
       if (finished()) return;
       sleep_ns(64);
     }
-    if constexpr (kHoldCycles && kBulkFeed) hold();
-    requested = cycle_count();
     __syncwarp();  // each lane's acquire comes before every lane's writes
     copy.deliver(launch, slot * kChunkBytes);
     // Chunks are announced in order.

@@ -55,34 +55,7 @@ INLINE void send_square(u32* square, float sum, u32 phase) {
   store_relaxed(square, and_or(__float_as_uint(sum), ~kPhaseBit, phase));
 }
 
-// Polling a word while it is being written slows both sides, so producers also count their tiles, and readers
-// watch the count first. It is a hint with no fence: the phases still decide.
-enum Channel { kToQkv, kToGateUp, kToDown, kNoChannel };
-
-INLINE void announce(const Launch& launch, Channel channel, u32 tiles) {
-  if (kAnnounce == 1 && thread_id() == 0) add_relaxed(launch.workspace->announced[channel][0], tiles);
-  if (kAnnounce == 2 && thread_id() < tiles)
-    add_relaxed(launch.workspace->announced[channel][own_tile(thread_id()) / 16 % kWarps], 1);
-  if (kAnnounce == 3 && thread_id() < kWarps)
-    add_relaxed(launch.workspace->announced[channel][thread_id()], tiles);
-}
-
-// Waits for write number `writes` of this step.
-template <int Tiles>
-INLINE void await_announcement(const Launch& launch, Channel channel, u32 writes) {
-  const u32 warp = uniform_warp_id();
-  const u32 tiles = kAnnounce != 2 ? Tiles : Tiles / 128 * 16 + min(max(Tiles % 128 - int(warp) * 16, 0), 16);
-  const u32 target = (shared().step.epoch * kLayers + writes) * tiles;
-  const u32* count = launch.workspace->announced[channel][kAnnounce == 2   ? warp
-                                                          : kAnnounce == 3 ? block_id() % kWarps
-                                                                           : 0];
-  if (kAnnounce == 2 || warp == kWarps - 1)
-    for (Patience<kWaitActivations> patience{launch}; int(load_relaxed(count) - target) < 0;)
-      patience.spend();
-  if (kAnnounce != 2) sync_block();
-}
-
-// One stage's input: the kMaxRows rows of `words` and, when the stage normalises, of `squares`.
+// One stage's input: `words` and, when the stage normalises, of `squares`.
 template <int Cols, bool Normed>
 struct Inbox {
   static constexpr int kUnits = ceil_div(Cols, kUnitCols);
@@ -90,16 +63,11 @@ struct Inbox {
   const uint4* words;
   const u32* squares;
   u32 phase;
-  Channel channel;
-  u32 writes;
 };
 
-// Where the word with a row's inputs from 8 * `word` on lies in a buffer, and the sum of squares of its
-// `tile`.
-template <int Cols>
-INLINE u32 word_index(u32 row, u32 word) {
-  return kRowsInner ? (word / 4 * 16 + row) * 4 + word % 4 : row * ceil_div(Cols, kUnitCols) * 32 + word;
-}
+// Where a buffer has a row's inputs from 8 * `word` on. It is [group of 32 inputs][16 rows][4 words], so that
+// a warp's load takes whole cache lines.
+INLINE u32 word_index(u32 row, u32 word) { return (word / 4 * 16 + row) * 4 + word % 4; }
 INLINE u32 square_index(u32 row, u32 tile) { return row * ceil_div(kHidden, kUnitCols) * kTile + tile; }
 
 // The lanes of one warp, over `Units` units of an input that lie a block's width apart. Column g of column
@@ -182,31 +150,12 @@ struct Operands {
   template <int Cols, bool Normed>
   INLINE void receive(const Launch& launch, const Inbox<Cols, Normed>& inbox, int first) {
     const Slice<Units, Cols> slice{first};
-    constexpr bool kGathers = kGather && kRows == 8 && slice.kUnits <= Units * kWarps;
-    const bool gathers = kGathers && __all_sync(kAllLanes, slice.rows == 1);
     Patience<kWaitActivations> patience{launch};
-    if (kTagged && kAnnounce && inbox.channel != kNoChannel) {
-      if (first < kWarps) await_announcement<Cols / kTile>(launch, inbox.channel, inbox.writes);
-    } else if (kTagged && kScoutAll && !gathers && first < min_of(slice.kUnits, kWarps)) {
-      // Polling every row would crowd out the stores that it waits for. Watch the last until it has all come.
-      constexpr int kWatched = kScoutAll == 1 ? 1 : ceil_div(slice.kUnits, kWarps);
-      for (;; patience.spend()) {
-        u32 late = 0;
-#pragma unroll
-        for (int u = 0; u < kWatched; ++u) {
-          const u32 word = min(slice.unit(u) * 32 + lane_id(), Cols / 8 - 1);
-          late |=
-              message_of(load_relaxed(inbox.words + word_index<Cols>(slice.rows - 1, word))) ^ inbox.phase;
-        }
-        if (!__any_sync(kAllLanes, late & kPhaseBit)) break;
-        if constexpr (kPollPause) sleep_ns(kPollPause);
-      }
-    } else if (kTagged && slice.rows >= kScoutRows && first < min_of(slice.kUnits, kWarps)) {
+    if (kTagged && slice.rows >= kScoutRows && first < min_of(slice.kUnits, kWarps)) {
       // Polling everything would crowd out the stores that it waits for. Watch one word until it arrives.
-      const uint4* word = inbox.words + word_index<Cols>(slice.rows - 1, first * 32);
+      const uint4* word = inbox.words + word_index(slice.rows - 1, first * 32);
       while ((message_of(load_relaxed(word)) ^ inbox.phase) & kPhaseBit) patience.spend();
     }
-    if (gathers) return gather(launch, inbox, slice);
 
     u32 stale;
     each_unit<Units>([&](int u, int c) {
@@ -216,11 +165,10 @@ struct Operands {
     for (;; patience.spend()) {
       each_unit<Units>([&](int u, int c) {
         if (!slice.live(u, c)) return;
-        const uint4* words = inbox.words + word_index<Cols>(slice.row(c), slice.unit(u) * 32 + lane_id() % 4);
+        const uint4* words = inbox.words + word_index(slice.row(c), slice.unit(u) * 32 + lane_id() % 4);
 #pragma unroll
         for (int group = 0; group < kGroups; ++group)
-          if (slice.inside(u, group * 32))
-            x[u][c][group] = load_relaxed(words + word_index<Cols>(0, group * 4));
+          if (slice.inside(u, group * 32)) x[u][c][group] = load_relaxed(words + word_index(0, group * 4));
       });
       stale = 0;
       each_unit<Units>([&](int u, int c) {
@@ -233,28 +181,6 @@ struct Operands {
       if constexpr (kPollPause) sleep_ns(kPollPause);
     }
     settle(stale);
-  }
-
-  // With one row, each lane polls one word of a unit, and only until it has come.
-  template <int Cols, bool Normed>
-  INLINE void gather(const Launch& launch, const Inbox<Cols, Normed>& inbox,
-                     const Slice<Units, Cols>& slice) {
-    uint4 words[Units] = {};
-    bool missing[Units];
-#pragma unroll
-    for (int u = 0; u < Units; ++u) missing[u] = slice.has(u) && slice.inside(u, 8 * lane_id());
-    for (Patience<kWaitActivations> patience{launch};; patience.spend()) {
-      bool stale = false;
-#pragma unroll
-      for (int u = 0; u < Units; ++u)
-        if (missing[u])
-          words[u] = load_relaxed(inbox.words + word_index<Cols>(0, slice.unit(u) * 32 + lane_id()));
-#pragma unroll
-      for (int u = 0; u < Units; ++u) stale |= missing[u] &= (message_of(words[u]) ^ inbox.phase) & kPhaseBit;
-      if (!kTagged || !__any_sync(kAllLanes, stale)) break;
-      if constexpr (kPollPause) sleep_ns(kPollPause);
-    }
-    spread(words);
   }
 
   // Takes one row, of which each lane has one word of each unit. It passes through the memory of this warp's

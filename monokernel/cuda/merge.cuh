@@ -86,8 +86,7 @@ INLINE void merge_splits(const Launch& launch, int layer) {
 #pragma unroll
     for (float& x : out) x = lanes_sum<4>(x) * s;
     if (g == 0)
-      store_relaxed(launch.workspace->attended + word_index<kQueryWidth>(row, dim / 8),
-                    to_word(out, phase_of(layer)));
+      store_relaxed(launch.workspace->attended + word_index(row, dim / 8), to_word(out, phase_of(layer)));
   }
   stamp(launch, layer, kStageMerge, kEnd);
 }
@@ -96,16 +95,11 @@ INLINE void merge_splits(const Launch& launch, int layer) {
 INLINE uint4 merged_word(const Launch& launch, int layer, u32 dim) {
   const u32 tag = layer_tag(layer), last = u32(shared().step.position[0]) / kSplit;
   const uint4* words = partial_word(launch, 0, dim / kHeadDim, 0, dim % kHeadDim / 4);
-  Patience<kWaitPartials> patience{launch};
-  // One word of each head and split stands for the rest, as in `Operands::receive`.
-  const uint4* scouted = partial_word(launch, 0, dim / kHeadDim, min(lane_id() % kFewSplits, last), 0);
-  while (kMergeLate == 1 && __any_sync(kAllLanes, load_relaxed(scouted).w != tag)) patience.spend();
-
   uint4 held[kFewSplits][2];
 #pragma unroll
   for (int i = 0; i < 2 * kFewSplits; ++i)
     held[i / 2][i % 2] = {0, 0, __float_as_uint(minus_infinity()), i / 2 <= last ? ~tag : tag};
-  for (;; patience.spend()) {
+  for (Patience<kWaitPartials> patience{launch};; patience.spend()) {
     u32 stale = 0;
 #pragma unroll
     for (int i = 0; i < 2 * kFewSplits; ++i)

@@ -26,12 +26,9 @@ extern "C" __global__ void __launch_bounds__(kThreads + 32 * kDepth, 1)
     }
     if (!launch.head) read_prompt_stop(launch);
     sync_grid(launch);  // hands over the head's input, and publishes this step's KV, tokens and marks
-    if (launch.head) {
-      read_stop_request(launch);
-      project(launch, tape, Head{launch});
-      tape.end_step();
-      sample(launch);
-    }
+    if (launch.head) read_stop_request(launch), project(launch, tape, Head{launch});
+    tape.end_step();
+    if (launch.head) sample(launch);
   } while (launch.head ? end_step(launch) : end_prompt_step(launch));
   end_launch(launch);
 }

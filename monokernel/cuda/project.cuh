@@ -173,8 +173,6 @@ INLINE void project(const Launch& launch, Tape& tape, const Projection& p) {
     if constexpr (!kResident) tape.release();  // the other warps may need the room to reach the barrier
     sync_block();                              // every warp's sums are written
 
-    if (kHoldCycles && kHoldStages >> Projection::kStage & 1 && thread_id() == kThreads - 1)
-      store_release_shared(&shared().feed.held, cycle_count());
     const u32 items = (rows + 1) / 2 * kPass;
 #pragma unroll 1
     for (u32 index = warp; index < items;) {
@@ -195,11 +193,5 @@ INLINE void project(const Launch& launch, Tape& tape, const Projection& p) {
     if constexpr (!kOnePass) item = prepare(first + kPass, warp);
     sync_block();  // and read, before the next are written
   }
-  if (kTagged && Projection::kStage >= kStageOutput && Projection::kStage <= kStageDown)
-    announce(launch,
-             Projection::kStage == kStageOutput   ? kToGateUp
-             : Projection::kStage == kStageGateUp ? kToDown
-                                                  : kToQkv,
-             tiles);
   stamp(launch, p.layer, Projection::kStage, kEnd);
 }

@@ -170,15 +170,9 @@ INLINE u64 evict_first_policy() {
 // For data that no thread of this launch writes, read once.
 INLINE uint4 load_streaming(const void* p) {
   uint4 v;
-#if __CUDA_ARCH__ >= 800 && defined(EVICT_FIRST)
-  asm volatile("ld.global.nc.L1::no_allocate.L2::cache_hint.v4.b32 {%0,%1,%2,%3}, [%4], %5;"
-               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
-               : "l"(p), "l"(evict_first_policy()));
-#else
   asm volatile("ld.global.nc.L1::no_allocate.v4.b32 {%0,%1,%2,%3}, [%4];"
                : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
                : "l"(p));
-#endif
   return v;
 }
 
@@ -254,9 +248,6 @@ INLINE u32 load_acquire(const u32* p) {
   asm volatile("ld.acquire.gpu.global.b32 %0, [%1];" : "=r"(v) : "l"(p) : "memory");
   return v;
 }
-INLINE void add_relaxed(u32* p, u32 v) {
-  asm volatile("red.relaxed.gpu.global.add.u32 [%0], %1;" ::"l"(p), "r"(v) : "memory");
-}
 INLINE void add_release(u32* p, u32 v) {
   asm volatile("red.release.gpu.global.add.u32 [%0], %1;" ::"l"(p), "r"(v) : "memory");
 }
@@ -309,11 +300,6 @@ INLINE void store_release_shared(u32* p, u32 v) {
 }
 
 INLINE void sleep_ns(u32 ns) { asm volatile("nanosleep.u32 %0;" ::"r"(ns)); }
-INLINE u32 cycle_count() {
-  u32 v;
-  asm volatile("mov.u32 %0, %%clock;" : "=r"(v)::"memory");
-  return v;
-}
 INLINE u64 global_ns() {
   u64 v;
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(v)::"memory");

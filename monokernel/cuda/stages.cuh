@@ -12,10 +12,9 @@ struct Place {
   INLINE explicit operator bool() const { return index != ~0u; }
 };
 
-// The word of a `Cols` wide input that this lane sends, if it holds the first of eight outputs.
-template <int Cols>
+// The word of an input that this lane sends, if it holds the first of eight outputs.
 INLINE Place word_place(const Output& out) {
-  return {out.live && out.place() % 8 == 0, word_index<Cols>(out.row, out.index() / 8)};
+  return {out.live && out.place() % 8 == 0, word_index(out.row, out.index() / 8)};
 }
 
 INLINE void send_tile(uint4* words, Place word, float value, u32 phase) {
@@ -38,13 +37,11 @@ struct NormedInput {
   };
 
   INLINE Stream& stream() const { return launch.workspace->streams[norm % 2]; }
-  INLINE Inbox<kHidden, true> inbox() const {
-    return {stream().words, stream().squares, phase_of(norm / 2), Channel(norm % 2), (norm + 1) / 2};
-  }
+  INLINE Inbox<kHidden, true> inbox() const { return {stream().words, stream().squares, phase_of(norm / 2)}; }
 
   INLINE Prepared prepare(const Output& out, bool adds) const {
     const Place residual{out.live, out.row * kHidden + out.index()};
-    return {word_place<kHidden>(out), residual,
+    return {word_place(out), residual,
             out.live ? load_now(launch.norms + (norm * kHidden + out.index())) : 0.0f,
             out.live && adds ? load_now(launch.workspace->residual + residual.index) : 0.0f};
   }
@@ -120,9 +117,9 @@ struct Residual {
   INLINE NormedInput next() const { return {launch, 2u * layer + (Role == kOutput ? 1 : 2)}; }
   INLINE auto inbox() const {
     if constexpr (Role == kOutput)
-      return Attended{{launch.workspace->attended, nullptr, phase_of(layer), kNoChannel, 0}, layer};
+      return Attended{{launch.workspace->attended, nullptr, phase_of(layer)}, layer};
     else
-      return Inbox<kFfn, false>{launch.workspace->gated, nullptr, phase_of(layer), kToDown, layer + 1u};
+      return Inbox<kFfn, false>{launch.workspace->gated, nullptr, phase_of(layer)};
   }
   INLINE u32 matrix(u32, u32) const { return layer * kRoles + Role; }
   INLINE auto prepare(const Output& out) const { return next().prepare(out, true); }
@@ -143,7 +140,7 @@ struct GateUp {
 
   INLINE auto inbox() const { return NormedInput{launch, 2u * layer + 1}.inbox(); }
   INLINE u32 matrix(u32, u32 m) const { return layer * kRoles + kGate + m; }
-  INLINE Place prepare(const Output& out) const { return word_place<kFfn>(out); }
+  INLINE Place prepare(const Output& out) const { return word_place(out); }
   INLINE void finish(Place word, const float (&sums)[2]) const {
     const float gated = sums[0] * sums[1] * fast_reciprocal(1.0f + fast_exp2(sums[0] * -kLog2E));
     send_tile(launch.workspace->gated, word, gated, phase_of(layer));

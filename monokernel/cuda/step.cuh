@@ -13,7 +13,7 @@ INLINE void begin_launch(const Launch& launch) {
     if (row < kWarps) s.feed.consumed[row] = 0;
     if (row == 0) {
       const Counters counters = launch.workspace->counters;
-      s.feed.landed = s.feed.finished = s.feed.held = 0;
+      s.feed.landed = s.feed.finished = 0;
       s.step.index = 0, s.step.rows = launch.n_rows;
       s.step.epoch = counters.epoch, s.step.barriers = counters.barriers;
     }

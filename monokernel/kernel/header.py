@@ -57,26 +57,15 @@ def kernel_header(plan: Plan, rows: int, *, lean: bool = False) -> str:
         "BulkFeed": t.bulk_feed,
         "ChunkBytes": t.chunk_bytes,
         "Depth": t.depth,
-        "PaceCycles": t.pace_cycles,
-        "HoldCycles": t.hold_cycles,
-        "HoldStages": t.hold_stages,
-        "Announce": t.announce,
         "DecodeEarly": t.decode_early,
         "PassTiles": t.pass_tiles,
         "ScoutRows": t.scout_rows,
         "PollPause": t.poll_pause,
         "KvAhead": t.kv_ahead,
         "MergeLate": t.merge_late,
-        "ScoutAll": t.scout_all,
-        "Gather": t.gather,
-        "RowsInner": t.rows_inner,
         "Trace": t.trace,
     }
-    return (
-        "#define EVICT_FIRST\n" * t.evict_first
-        + "#define TURING_MMA\n" * t.turing_mma
-        + _header(constants, structs.declarations(plan))
-    )
+    return "#define TURING_MMA\n" * t.turing_mma + _header(constants, structs.declarations(plan))
 
 
 def _type_set(types: Iterable[str]) -> int:

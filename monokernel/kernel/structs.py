@@ -231,7 +231,6 @@ def workspace_structs(plan: Plan) -> tuple[Struct, Struct]:
         "Counters counters",
         "u32 stop",
         "u32 prompt_stop[2]",
-        f"u32 announced[3][{WARPS}][{_LINE // 4 * 8}]",
         "Stream streams[2]",
         f"uint4 attended[{padded(c.n_heads * c.head_dim) // 8}]",
         f"uint4 gated[{padded(c.ffn) // 8}]",

@@ -18,12 +18,6 @@ class Tuning:
     #: Bytes in one copy into the ring, and feeder warps, each with one copy in flight.
     chunk_bytes: int = 4096
     depth: int = 4
-    #: The fewest cycles between one feeder's chunks while the layers run.
-    pace_cycles: int = 0
-    announce: int = 0
-    hold_cycles: int = 0
-    hold_stages: int = 48
-    evict_first: bool = False
     #: Decode a stage's first weights while waiting for its input.
     decode_early: bool = False
     #: A cap on shared memory, whose remainder is the L1 cache.
@@ -37,13 +31,10 @@ class Tuning:
     #: How many of its attention items each block asks L2 to hold for the next layer.
     kv_ahead: int = 2
     #: With one row and up to 512 positions, the output projection merges attention's splits.
-    merge_late: int = 0
-    scout_all: int = 0
-    gather: bool = False
-    rows_inner: bool = False
+    merge_late: bool = False
     #: Use sm_75's `m16n8k8` on any card, to test it there.
     turing_mma: bool = False
-    #: Record cycle stamps.
+    #: Record time stamps.
     trace: bool = False
 
     def __post_init__(self) -> None:
@@ -63,5 +54,5 @@ class Tuning:
 def default_tuning(arch: int) -> Tuning:
     """sm_90's is measured on an H100. Other cards get the plain forms, sized to their shared memory."""
     if arch == 90:
-        return Tuning(tagged=True, chunk_bytes=8192, scout_rows=1, decode_early=True, merge_late=1)
+        return Tuning(tagged=True, chunk_bytes=6144, poll_pause=200, decode_early=True, merge_late=True)
     return Tuning(pass_tiles=2 if arch == 75 else 6 if arch in (80, 100) else 4)

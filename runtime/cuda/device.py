@@ -76,7 +76,7 @@ class CudaDevice:
         self._pages = PageTable(capacity.slots, capacity.max_context)
         self._mailbox = Mailbox(gpu)
         self._addresses = upload_weights(gpu, weights, plan, tapes, capacity.max_context) | {
-            "page_table": gpu.allocate(self._pages.entries.nbytes),
+            "page_table": gpu.upload(self._pages.entries),
             "kv": gpu.allocate(self.capacity.pages * plan.kv_page_bytes),
             "partials": gpu.allocate(memory.partials_bytes(plan, capacity.max_context)),
             "workspace": gpu.allocate(self._workspace.dtype.itemsize),

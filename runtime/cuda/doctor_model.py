@@ -10,7 +10,6 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from monokernel.kernel.formats import UNIT_COLS, ceil_div
 from monokernel.kernel.structs import workspace_structs
 from monokernel.limits import MAX_ROWS
 from monokernel.loader.synthetic import Shape, random_weights
@@ -137,10 +136,13 @@ def _last_layer(
     """Each stage, in order, with the kernel's output and the reference's."""
     layer, residual, n = recorder.last_layer, recorder.residual(rows), len(rows)
 
+    def rows_of(words: NDArray[Any], cols: int) -> Array:
+        """From [group of 32 inputs][row][input]."""
+        halves = words.view(np.float16).reshape(-1, MAX_ROWS, 32).swapaxes(0, 1).reshape(MAX_ROWS, -1)
+        return np.asarray(halves[:n, :cols].astype(np.float32) / _PRESCALE)
+
     def words(field: str, like: Array) -> Array:
-        padded = ceil_div(like.shape[1], UNIT_COLS) * UNIT_COLS
-        halves = device.read_workspace(field, (n, padded), np.float16)
-        return np.asarray(halves[:, : like.shape[1]].astype(np.float32) / _PRESCALE)
+        return rows_of(device.read_workspace(field, (MAX_ROWS * like.shape[1],), np.float16), like.shape[1])
 
     qkv = np.hstack([recorder.outputs[matrix] for matrix in (layer.q, layer.k, layer.v)])
     stage = "QKV projection" + ", or the embedding before it" * (device.plan.config.n_layers == 1)
@@ -148,9 +150,7 @@ def _last_layer(
     yield "attention", words("attended", recorder.inputs[layer.output]), recorder.inputs[layer.output]
 
     stream = device.read_workspace("streams", (2,), workspace_structs(device.plan)[0].dtype)[1]
-    weighted = stream["words"].view(np.float16).reshape(MAX_ROWS, -1)[:n, : SHAPE.hidden] / np.float32(
-        _PRESCALE
-    )
+    weighted = rows_of(stream["words"], SHAPE.hidden)
     squares = stream["squares"].view(np.float32).reshape(MAX_ROWS, -1)[:n].sum(axis=1, keepdims=True)
     yield "output projection", weighted / np.sqrt(squares / SHAPE.hidden), recorder.inputs[layer.gate]
     yield "gate and up projection", words("gated", recorder.inputs[layer.down]), recorder.inputs[layer.down]

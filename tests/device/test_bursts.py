@@ -11,7 +11,7 @@ import pytest
 from monokernel.errors import MonokernelError
 from monokernel.limits import MAX_BURST, MAX_END_TOKENS, MAX_STOP_TOKENS
 from monokernel.runtime.device import NON_FINITE, Row, Sampling
-from tests.device.builds import poisoned
+from tests.device.builds import poisoned, weights_of
 from tests.device.drive import assert_same_bits, logits_of, prefill, room, rows_of, run, some_tokens
 
 HOT = Sampling(3.0, seed=7)
@@ -59,8 +59,9 @@ def test_stop_ends_the_burst_within_a_step_and_spares_the_next(open_device, qwen
     assert run(device, rows, 4) == whole
 
 
-def test_a_burst_through_a_prompt_leaves_the_kv_of_single_steps_and_stops_within_a_step(open_device, qwen3):
-    device, tokens = open_device(qwen3, room(2)), some_tokens(70)
+def test_a_burst_through_a_prompt_leaves_the_kv_of_single_steps_and_stops_within_a_step(open_device):
+    """In this model a block's weights end within a chunk."""
+    device, tokens = open_device(weights_of("qwen2"), room(2)), some_tokens(70)
     expected = logits_of(device, tokens)[69:]
     prefill(device, tokens[:5], slot=1)
     device._mailbox.request_stop(device._launch_id + 1)
