@@ -21,8 +21,8 @@ class Capacity:
     slots: int
     max_context: int
     pages: int
-    #: "f16", or "q8": blocks of 32 values, each with the f16 scale max|x| / 127. A block of a key is 16 of
-    #: RoPE's pairs.
+    #: "f16", or "q8": blocks of 32 values, each with the f16 scale max|x| / 127. Queries and keys first go
+    #: through a Hadamard transform, which leaves their products as they are.
     kv_type: str = "f16"
 
 

@@ -172,8 +172,8 @@ class ReferenceDevice:
         positions = np.array([row.position for row in rows])
         q, k = self._rotate(q, positions), self._rotate(k, positions)
         if self._q8:
-            halves = 2 if self._config.rope_pairs != "adjacent" else 1
-            k, v = _round_to_q8(k, halves), _round_to_q8(v, 1)
+            q, k = (_hadamard(_in_pairs(x, self._config.rope_pairs)) for x in (q, k))
+            k, v = _round_to_q8(k), _round_to_q8(v)
 
         for i, row in enumerate(rows):
             page = self._pages[self._page_table[row.slot, row.position // PAGE_SIZE]]
@@ -219,10 +219,22 @@ def _attend(q: Array, keys: Array, values: Array) -> Array:
     return np.asarray(mixed.reshape(q.shape))
 
 
-def _round_to_q8(x: Array, parts: int) -> Array:
-    """Each block of 32 takes the same stretch from each of a head's `parts`."""
-    blocks = x.reshape(*x.shape[:-1], parts, -1, 32 // parts)
-    scale = (np.abs(blocks).max(axis=(-3, -1), keepdims=True) / 127).astype(np.float16).astype(np.float32)
+def _in_pairs(x: Array, rope_pairs: str) -> Array:
+    """With the two dimensions of each of RoPE's pairs side by side, as the kernel holds them."""
+    return x if rope_pairs == "adjacent" else np.stack(np.split(x, 2, axis=-1), axis=-1).reshape(x.shape)
+
+
+def _hadamard(x: Array) -> Array:
+    """The orthogonal transform of the last axis, whose length is a power of two."""
+    for _ in range(x.shape[-1].bit_length() - 1):
+        even, odd = x[..., 0::2], x[..., 1::2]
+        x = np.concatenate([even + odd, even - odd], axis=-1)
+    return np.asarray(x * x.shape[-1] ** -0.5)
+
+
+def _round_to_q8(x: Array) -> Array:
+    blocks = x.reshape(*x.shape[:-1], -1, 32)
+    scale = (np.abs(blocks).max(axis=-1, keepdims=True) / 127).astype(np.float16).astype(np.float32)
     codes = np.rint(blocks / np.where(scale == 0, 1, scale)).clip(-127, 127)
     return np.asarray((codes * scale).reshape(x.shape), np.float32)
 

@@ -47,6 +47,23 @@ struct HeadVector {
       const float a = x[i].x * weight.x, b = x[i].y * weight.y;
       x[i] = {fmaf(a, turn[i].x, -b * turn[i].y) * factor, fmaf(a, turn[i].y, b * turn[i].x) * factor};
     }
+    if constexpr (kQ8) spread_channels();
+  }
+
+  // A key's few large channels would set the q8 scale of all the others. An orthogonal Hadamard transform
+  // spreads them evenly, and changes no score as long as the query gets it too.
+  INLINE void spread_channels() {
+    constexpr float kNorm = kHeadDim == 64 ? 0.125f : 0.08838834764831845f;  // 1 / sqrt(kHeadDim)
+    const auto butterfly = [](float& a, float& b) {
+      const float sum = a + b;
+      b = a - b, a = sum;
+    };
+    if constexpr (kLanePairs == 2) butterfly(x[0].x, x[1].x), butterfly(x[0].y, x[1].y);
+#pragma unroll
+    for (float2& p : x) {
+      butterfly(p.x, p.y);
+      p = {lanes_hadamard(p.x) * kNorm, lanes_hadamard(p.y) * kNorm};
+    }
   }
 
   // As an mma A operand, whose rows are the batch's queries and whose columns match those of a key word.

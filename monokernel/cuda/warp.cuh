@@ -23,6 +23,13 @@ INLINE u32 lanes_or(u32 x) {
   return x;
 }
 
+// Lane i gets the sum of all lanes j, each with the sign (-1)^popcount(i & j).
+INLINE float lanes_hadamard(float x) {
+#pragma unroll
+  for (int bit = 1; bit < 32; bit *= 2) x = __shfl_xor_sync(kAllLanes, x, bit) + (lane_id() & bit ? -x : x);
+  return x;
+}
+
 // The sum over this lane and those below it.
 template <class T>
 INLINE T running_sum(T x) {

@@ -1,9 +1,13 @@
 """Files that llama.cpp's quantizer made, and a trained model's outliers."""
 
 import shutil
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
+import numpy as np
 import pytest
+from scipy.special import log_softmax
 
 from monokernel.errors import MonokernelError
 from monokernel.kernel.compiler import compile_plans
@@ -52,6 +56,17 @@ def smollm2_f16(tmp_path_factory):
 
 def test_the_default_model(open_device):
     check_file(open_device, or_skip(lambda: load_model(DEFAULT_MODEL)).path, (16, 15, 1, 1, 4))
+
+
+def test_q8_kv_costs_smollm2_a_mean_kl_under_2e_3(open_device):
+    model = or_skip(lambda: load_model(DEFAULT_MODEL))
+    tokens = model.tokenizer.encode((Path(__file__).parents[2] / "LICENSE").read_text())[:192]
+    capacity = room(1, len(tokens))
+    devices = reference(model.weights, capacity), open_device(model.weights, replace(capacity, kv_type="q8"))
+    exact, ours = (log_softmax(logits_of(device, tokens).astype(float), axis=1) for device in devices)
+    divergence = (np.exp(exact) * (exact - ours)).sum(axis=1)
+    print(f"KL over {len(tokens)} positions: mean {divergence.mean():.1e}, most {divergence.max():.1e}")
+    assert divergence.mean() < 2e-3
 
 
 @pytest.mark.parametrize("mix", MIXES)

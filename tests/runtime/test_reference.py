@@ -1,6 +1,7 @@
 import gguf
 import numpy as np
 import pytest
+from scipy.linalg import hadamard
 
 from monokernel.limits import MAX_ROWS
 from monokernel.loader.encodings import MATRIX_TYPES
@@ -114,11 +115,17 @@ def test_q8_kv_costs_more_accuracy_than_f16_but_little(weights):
     assert 3 * f16 < q8 < 5e-2
 
 
-@pytest.mark.parametrize(("parts", "block"), [(1, [*range(32)]), (2, [*range(16), *range(32, 48)])])
-def test_a_large_value_coarsens_only_its_own_q8_block(parts, block):
+def test_a_large_value_coarsens_only_its_own_q8_block():
     head = np.full((1, 1, 64), 0.4, np.float32)
     head[..., 3] = 127
-    assert np.flatnonzero(abs(_round_to_q8(head, parts) - 0.4) > 1e-3).tolist() == block
+    assert np.flatnonzero(abs(_round_to_q8(head) - 0.4) > 1e-3).tolist() == [*range(32)]
+
+
+@pytest.mark.parametrize("size", [64, 128])
+def test_the_transform_before_q8_is_sylvesters(size):
+    np.testing.assert_allclose(
+        _hadamard(np.eye(size, dtype=np.float32)), hadamard(size) / size**0.5, atol=1e-7
+    )
 
 
 def test_a_burst_penalises_its_own_tokens_reports_them_and_ends_at_a_stop_token(weights):
