@@ -7,6 +7,9 @@ PROMPT ?= What is the capital of France?
 # The tests in tests/device drive the real driver API: on a GPU if there is one, else on the emulator.
 GPU_OR_EMULATOR = $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),,$(BIN)/python -m tests.emulator --)
 
+# The tests' matrices are small, and BLAS threads that spin slow everything on a busy machine.
+test test-full: export OPENBLAS_NUM_THREADS ?= 1
+
 .PHONY: run test test-full lint
 
 run: $(VENV)/.has-base

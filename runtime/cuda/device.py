@@ -208,12 +208,18 @@ class CudaDevice:
     def _encode(self, rows: Sequence[Row], steps: int) -> int:
         """Writes the rows' arguments and returns what they use. The kernel checks no index, so this does."""
         vocab, capacity, encoded, all_uses = self.plan.config.vocab, self.capacity, [], 0
+        slots: set[int] = set()
         for index, row in enumerate(rows):
             s, mapped = row.sampling, self._pages.mapped[row.slot] if 0 <= row.slot < capacity.slots else 0
             cached_end = min(mapped * PAGE_SIZE, capacity.max_context)
             end = row.position + (steps if s and not s.drafts else 1)  # The kernel bounds a row that drafts.
             if not (0 <= row.position < end <= cached_end and 0 <= row.token < vocab):
                 raise ValueError(f"{row} with {steps} steps is outside the vocabulary or the mapped pages.")
+            if row.slot in slots:
+                before = rows[index - 1]
+                if before.slot != row.slot or before.position + 1 != row.position or before.sampling:
+                    raise ValueError(f"A launch cannot have {row} after {before}.")
+            slots.add(row.slot)
             uses = uses_of(s, vocab) if s else 0
             if s and uses & ~Uses.USES_FILTER:
                 self._arguments["options"][index] = self._requests.options(row.slot, s, cached_end)

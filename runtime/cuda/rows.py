@@ -115,6 +115,7 @@ class Requests:
             self._check_tokens(list(distinct))
             with np.errstate(over="ignore"):
                 entries = np.array(list(distinct.items()), BIAS.dtype)
+            self._written_biases.pop(slot, None)  # The write may be interrupted.
             self._gpu.write(self._biases + slot * MAX_LOGIT_BIASES * entries.itemsize, entries)
             self._written_biases[slot] = (biases, count)
         return count

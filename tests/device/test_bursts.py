@@ -133,6 +133,8 @@ def test_one_non_finite_logit_is_enough(open_device, qwen3, scale):
         ([Row(0, 94, 1, HOT)], 3),
         ([Row(0, 0, 1, HOT)], 0),
         ([Row(0, 0, 1, HOT)], MAX_BURST + 1),
+        ([Row(0, 30, 5), Row(0, 5, 5)], 1),
+        ([Row(0, 0, 5, HOT), Row(0, 1, 5)], 1),
     ],
 )
 def test_a_launch_that_would_index_out_of_bounds_is_refused(open_device, qwen3, rows, steps):

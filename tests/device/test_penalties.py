@@ -126,3 +126,16 @@ def test_only_filters_and_drafts_cost_a_grid_barrier(open_device, qwen3):
 def test_options_that_would_index_out_of_bounds_are_refused(open_device, qwen3, options):
     with pytest.raises(ValueError, match=r"outside the vocabulary|exceed|out of range|needs set_tokens"):
         open_device(qwen3).launch([Row(0, 0, 5, Sampling(**options))])
+
+
+def test_an_interrupted_upload_of_biases_leaves_none_behind(open_device, qwen3, monkeypatch):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    device = open_device(qwen3)
+    seven, nine = ([Row(0, 0, 5, Sampling(logit_bias=((token, 99.0),)))] for token in (7, 9))
+    assert run(device, seven) == [[7]]
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(device.gpu, "synchronize", interrupt)
+        run(device, nine)
+    assert run(device, seven) == [[7]]

@@ -8,7 +8,7 @@ from monokernel.loader.encodings import MATRIX_TYPES
 from monokernel.loader.model import DEFAULT_MODEL, load_model
 from monokernel.loader.synthetic import random_matrix
 from monokernel.runtime.device import Capacity, Row, Sampling
-from monokernel.runtime.reference import ReferenceDevice, _dequantize, _round_to_q8
+from monokernel.runtime.reference import ReferenceDevice, _dequantize, _hadamard, _round_to_q8
 from tests.models import tiny_gguf
 
 IDS = np.random.default_rng(0).integers(331, size=70).tolist()
