@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 
@@ -118,9 +119,10 @@ def test_perplexity_matches_llama_perplexity(cli_json, tmp_path, add_bos):
     keys = {"tokenizer.ggml.add_bos_token": add_bos, "tokenizer.ggml.bos_token_id": 256}
     arguments = ("-m", tiny_gguf(tmp_path / "m.gguf", types="F32", metadata=keys), "-f", ROOT / "LICENSE")
     theirs = llama("llama-perplexity", *arguments, "-c", 256, "-b", 256, "-t", 1)
-    last_estimate = float(theirs.rpartition("]")[2].partition(",")[0])
-    ours = cli_json("perplexity", *arguments, "-c", 256, "--device", "cpu", "--json")
-    assert ours["perplexity"] == pytest.approx(last_estimate, rel=1e-3)
+    # Its log is written by a thread that it does not wait for, so the last running estimates may be missing.
+    chunks, estimate = re.findall(r"\[(\d+)]([\d.]+),", theirs)[-1]
+    ours = cli_json("perplexity", *arguments, "-c", 256, "--chunks", chunks, "--device", "cpu", "--json")
+    assert ours["perplexity"] == pytest.approx(float(estimate), rel=1e-3)
 
 
 @pytest.mark.slow
