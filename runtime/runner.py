@@ -211,8 +211,10 @@ class Runner:
             if NON_FINITE in tokens:
                 # A NaN spreads to the earlier positions of its step, whose KV others would reuse.
                 self._recover()
+                return not self._inbox
+            self._scheduler.record_some()
             # After the last step, launch again before the caller gets to look at its token.
-            elif self._steps_read < launch.steps:
+            if self._steps_read < launch.steps:
                 return False
         self._close_burst()
         return not self._inbox

@@ -69,8 +69,6 @@ class Scheduler(Generic[R]):
 
         launch: Launch[R] = Launch()
         for request in self.running:  # Preemption shortens the list from its end, which iteration allows.
-            if request.evaluated // PAGE_SIZE > request.recorded // PAGE_SIZE:
-                self._record(request)
             if request.pages:
                 self._grow(request)
             elif not self._follows(request):
@@ -81,6 +79,15 @@ class Scheduler(Generic[R]):
                 request.mapped = len(request.pages)
         self._fill(launch)
         return launch
+
+    def record_some(self) -> None:
+        """Tell the cache of one request's new full pages. Call it after each step, in or between launches.
+
+        A step fills half a page at most, so this keeps up, and no step waits for every request's pages.
+        """
+        for request in self.running:
+            if request.evaluated // PAGE_SIZE > request.recorded // PAGE_SIZE:
+                return self._record(request)
 
     def _follows(self, request: R) -> bool:
         """Whether to hold a newcomer back, because an older request is about to evaluate its prefix."""

@@ -27,6 +27,7 @@ class PageTable:
         self.mapped = [0] * slots
         #: For each pair of slots, how many of their first pages are the same.
         self._common = [[0] * slots for _ in range(slots)]
+        self._any_shared = False
         self._last: tuple[object, NDArray[np.void]] = (None, _NOTHING_SHARED)
 
     def map(self, slot: int, first: int, pages: Sequence[int]) -> tuple[int, NDArray[np.uint32]]:
@@ -42,11 +43,12 @@ class PageTable:
                 common = first + (len(same) if same.all() else int(same.argmin()))
                 self._common[slot][other] = self._common[other][slot] = common
                 self._last = (None, _NOTHING_SHARED)
+        self._any_shared = max(map(max, self._common)) >= _SPLIT_PAGES
         return 4 * (slot * self.width + first), self.entries[slot, first:end]
 
     def sharing(self, rows: Sequence[Row]) -> NDArray[np.void]:
         """A Sharing struct. Only splits that lie wholly before a slot's rows count as shared."""
-        if rows[0].slot == rows[-1].slot:
+        if rows[0].slot == rows[-1].slot or not self._any_shared:
             return _NOTHING_SHARED
         key = [(row.slot, row.position // SPLIT_SIZE) for row in rows]
         if key != self._last[0]:
