@@ -97,7 +97,6 @@ INLINE void plan_attention(const Launch& launch) {
   if (row % kBatchRows == 0 && row <= kBatches * kBatchRows)
     schedule.first_task[row / kBatchRows] = first_task;
   if (live) schedule.newest_page[row] = page;
-  __syncwarp();
 
 #pragma unroll 1
   for (u32 i = 0, index = 0; i < 2 * kBatches; ++i) {

@@ -147,7 +147,8 @@ def _last_layer(
     qkv = np.hstack([recorder.outputs[matrix] for matrix in (layer.q, layer.k, layer.v)])
     stage = "QKV projection" + ", or the embedding before it" * (device.plan.config.n_layers == 1)
     yield stage, device.read_workspace("qkv", (*qkv.shape, 2), np.float32)[..., 0], qkv
-    yield "attention", words("attended", recorder.inputs[layer.output]), recorder.inputs[layer.output]
+    if n > 1 or not device.plan.tuning.merge_late:  # A late merge leaves nothing in the workspace.
+        yield "attention", words("attended", recorder.inputs[layer.output]), recorder.inputs[layer.output]
 
     stream = device.read_workspace("streams", (2,), workspace_structs(device.plan)[0].dtype)[1]
     weighted = rows_of(stream["words"], SHAPE.hidden)

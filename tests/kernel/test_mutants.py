@@ -18,6 +18,7 @@ TRIALS = [
 #: Mutants that no execution can tell from the kernel: by name, or by text on their line, with the reason.
 EQUIVALENT = {
     "finished": "The flag only tells the feeders to leave, and no data travels with it.",
+    "end_prompt_step:sync_block#2": "Nothing reads the index or the epoch before the embedding's barrier.",
     "block_sum:sync_block#2": "Every caller meets another block barrier before it writes the totals again.",
 }
 

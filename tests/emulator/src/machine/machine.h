@@ -122,6 +122,7 @@ struct Launch {
   u64 progress = 0;    // grows whenever something happens that a spinning warp could be waiting for
   u64 vain_polls = 0;  // since the last progress
   bool polled_host = false;
+  bool ends_turn = false;    // of the block that is running
 
   // "block 3, thread 17 at file.cuh:12: ld.global ..."
   std::string describe(u64 block_index, u32 thread, const Inst& inst) const;

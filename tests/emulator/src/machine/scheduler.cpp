@@ -75,6 +75,7 @@ bool run_block(Launch& launch, Block& block) {
       if (!ran) check_gathering(*warp);
       launch.progress += ran >= budget && !warp->yielded && budget > 4096;  // it is computing something
       ran_in_pass += ran;
+      if (std::exchange(launch.ends_turn, false)) return true;
     }
     launch.clock_ns += 1 + ran_in_pass / (kWarpsPerCycle * launch.sms);
     total += ran_in_pass;

@@ -65,6 +65,9 @@ void store(Warp& warp, const Inst& inst, Mask lanes) {
     }
   }
   warp.launch->progress += changed && (access.global || access.shared);
+  // Now and then the other blocks get to see one strong store without the next.
+  if (inst.flow == Flow::Poll && access.global && warp.launch->races && !warp.launch->random.below(8))
+    warp.yielded = warp.launch->ends_turn = true;
 }
 
 template <class F>
@@ -107,8 +110,8 @@ void decode_transfer(Decoder& d, bool is_load) {
   inst.space = pointer.space;
   inst.address[0] = pointer.at(count);
   ordering.apply(inst);
-  if (!is_load) return;
   if (inst.order >= Order::Relaxed) inst.flow = Flow::Poll;
+  if (!is_load) return;
   for (const Arg& element : elements) d.extend(element, type);
 }
 
