@@ -8,20 +8,25 @@ PROMPT ?= What is the capital of France?
 GPU_OR_EMULATOR = $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),,$(BIN)/python -m tests.emulator --)
 
 # The tests' matrices are small, and BLAS threads that spin slow everything on a busy machine.
-test test-full: export OPENBLAS_NUM_THREADS ?= 1
+test-host test-device: export OPENBLAS_NUM_THREADS ?= 1
 
-.PHONY: run test test-full lint
+.PHONY: run test test-full test-host test-device lint
 
 run: $(VENV)/.has-base
 	$(BIN)/monokernel generate --temp 0 -n 256 "$(PROMPT)"
 
+# The two halves run side by side.
 test: $(VENV)/.has-test
-	$(PYTEST) -m "not slow" --ignore tests/device
-	$(GPU_OR_EMULATOR) $(PYTEST) -m "not slow" tests/device
+	$(MAKE) -j2 --output-sync=target test-host test-device SELECT='-m "not slow"'
 
 test-full: $(VENV)/.has-test $(VENV)/.has-oracles
-	$(PYTEST) --ignore tests/device
-	$(GPU_OR_EMULATOR) $(PYTEST) tests/device
+	$(MAKE) -j2 --output-sync=target test-host test-device
+
+test-host:
+	$(PYTEST) $(SELECT) --ignore tests/device
+
+test-device:
+	$(GPU_OR_EMULATOR) $(PYTEST) $(SELECT) tests/device
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .

@@ -64,14 +64,15 @@ INLINE void insert_drafts(const Launch& launch, bool drafts, Drafter drafter) {
     free -= __popc(asking);
   }
 
-  int tokens[1 + kMaxDraft] = {token};
-#pragma unroll
-  for (int i = 0; i < kMaxDraft; ++i) tokens[1 + i] = i < count ? text_of(launch, row)[start + i] : 0;
-  if (drafts && block_id() == 0)
-    launch.drafters[slot] = {drafter.cursor, drafter.misses, position, start, count};
-
+  const int* text = text_of(launch, row);
   const int end = running_sum(live + count), first = end - count - 1;
   __syncwarp();  // the old rows have been read
+
+  int tokens[1 + kMaxDraft] = {token};
+#pragma unroll
+  for (int i = 0; i < kMaxDraft; ++i) tokens[1 + i] = i < count ? text[start + i] : 0;
+  if (drafts && block_id() == 0)
+    launch.drafters[slot] = {drafter.cursor, drafter.misses, position, start, count};
 #pragma unroll
   for (int i = 0; i <= kMaxDraft; ++i)
     if (live && i <= count) step.set(first + i, source, slot, position + i, tokens[i]);

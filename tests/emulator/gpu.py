@@ -45,7 +45,7 @@ class Gpu:
         )
 
     def attribute(self, name):
-        return check(driver.cuDeviceGetAttribute(Attribute[f"CU_DEVICE_ATTRIBUTE_{name}"], 0))
+        return check(driver.cuDeviceGetAttribute(getattr(Attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), 0))
 
     def load(self, image):
         return Module(check(driver.cuModuleLoadData(image)))
