@@ -146,7 +146,8 @@ class CudaDevice:
         steps, rest = divmod(len(tokens), MAX_ROWS)
         if rest or not 0 < steps <= MAX_BURST or min(tokens) < 0 or max(tokens) >= self.plan.config.vocab:
             raise ValueError(f"These {len(tokens)} tokens are no whole steps of the vocabulary.")
-        self._encode([Row(slot, position + len(tokens) - 1, tokens[-1])], 1)  # It checks the pages.
+        if position + len(tokens) > self._cached_end(slot):
+            raise ValueError(f"{len(tokens)} tokens from {position} on are outside slot {slot}'s pages.")
         self._finish()
         assert self._mailbox is not None
         self._mailbox.write_prompt(tokens)
@@ -205,13 +206,17 @@ class CudaDevice:
         self._burst = CudaBurst(self._mailbox, self._launch_id, samplers, uses, self.plan.config.vocab)
         return self._burst
 
+    def _cached_end(self, slot: int) -> int:
+        """The position at which the slot's mapped pages end. 0 for a slot that does not exist."""
+        mapped = self._pages.mapped[slot] if 0 <= slot < self.capacity.slots else 0
+        return min(mapped * PAGE_SIZE, self.capacity.max_context)
+
     def _encode(self, rows: Sequence[Row], steps: int) -> int:
         """Writes the rows' arguments and returns what they use. The kernel checks no index, so this does."""
-        vocab, capacity, encoded, all_uses = self.plan.config.vocab, self.capacity, [], 0
+        vocab, encoded, all_uses = self.plan.config.vocab, [], 0
         slots: set[int] = set()
         for index, row in enumerate(rows):
-            s, mapped = row.sampling, self._pages.mapped[row.slot] if 0 <= row.slot < capacity.slots else 0
-            cached_end = min(mapped * PAGE_SIZE, capacity.max_context)
+            s, cached_end = row.sampling, self._cached_end(row.slot)
             end = row.position + (steps if s and not s.drafts else 1)  # The kernel bounds a row that drafts.
             if not (0 <= row.position < end <= cached_end and 0 <= row.token < vocab):
                 raise ValueError(f"{row} with {steps} steps is outside the vocabulary or the mapped pages.")

@@ -2,13 +2,8 @@
 
 import json
 import re
-import shutil
-import subprocess
-import sysconfig
-import tempfile
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
 
 from monokernel.bench.decode import step_bytes
 from monokernel.errors import MonokernelError
@@ -18,6 +13,7 @@ from monokernel.kernel.plan import make_plan
 from monokernel.loader.synthetic import SHAPES, outline_weights
 from tests.budgets.workloads import CONTEXT, MODEL, ROWS
 from tests.emulator.cards import CARDS
+from tests.kernel import sass
 from tests.kernel.emulate import emulate
 
 #: A line inlined from one of these functions reads activations or polls: a strong load, or a look at logits.
@@ -121,13 +117,7 @@ COUNTED = (reads, activations, instructions, conflicts, waits, host_calls)
 
 def _product_loops(cubin):
     """The instructions and the mmas of each straight run of code that multiplies whole units."""
-    wheel = Path(sysconfig.get_path("purelib")).glob("nvidia/*/bin/nvdisasm")
-    if not (nvdisasm := next(wheel, None) or shutil.which("nvdisasm")):
-        raise MonokernelError("nvdisasm is absent. Run: pip install nvidia-cuda-nvdisasm")
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        Path(file.name).write_bytes(cubin)
-        command = [nvdisasm, "-c", "--print-line-info-inline", file.name]
-        listing = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    listing = sass.listing(cubin, "--print-line-info-inline")
     runs = re.split(r"^\.L_\w+:|^.*\bBRA\b.*$", listing, flags=re.MULTILINE)
     units = [run for run in runs if run.count("HMMA") >= 16 and "project.cuh" in run]
     return [(len(re.findall(r"/\*[0-9a-f]{4,}\*/", run)), run.count("HMMA")) for run in units]

@@ -1,12 +1,10 @@
 """python -m tests.budgets.workloads NAME ARGUMENT...: what runs under the emulator. Each prints JSON."""
 
 import json
-import os
 import sys
 import time
 from contextlib import closing
 from dataclasses import replace
-from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
@@ -21,7 +19,7 @@ from monokernel.limits import MAX_BURST
 from monokernel.loader.synthetic import SHAPES, Synthetic
 from monokernel.runtime.cuda import driver
 from monokernel.runtime.device import Sampling
-from tests.emulator.report import read_report
+from tests.emulator.report import report_so_far
 
 #: A fourteenth of Qwen3-1.7B's layers and of its vocabulary, which keeps its widths and proportions.
 MODEL = Synthetic("slice", replace(SHAPES["qwen3-1.7b"], n_layers=2, vocab=151_936 // 14), "Q4_0")
@@ -32,11 +30,6 @@ ROWS = {"default": (1, 16), "barriers": (2, 16)}
 STREAMED = 8 * MAX_BURST
 
 
-def report():
-    """The emulator's counts so far. It logs them at each launch."""
-    return read_report(Path(os.environ["CUDA_EMULATOR_LOG"]))
-
-
 def steps(form):
     """Counts by source line for one step of each size, and the grid barriers of each way of sampling."""
     tuning = replace(default_tuning(90), tagged=False) if form == "barriers" else default_tuning(90)
@@ -45,7 +38,7 @@ def steps(form):
         def run(rows, sampling):
             def state():
                 arrivals = int(device.read_workspace("barrier", (1,), np.uint32)[0])
-                return arrivals // device.plan.blocks, report()["lines"]
+                return arrivals // device.plan.blocks, report_so_far()["lines"]
 
             barriers_before, before = state()
             device.launch(decode_rows(rows, CONTEXT, sampling)).close()
@@ -62,10 +55,10 @@ def steps(form):
 
 def loops():
     """Each type's bank conflicts for one unit, in the build for eight rows."""
-    found, before = {}, report()
+    found, before = {}, report_so_far()
     with closing(driver.Gpu()) as gpu:
         for row in products.measure(gpu, rounds=1):
-            now = report()
+            now = report_so_far()
             launches, conflicts = (now[key] - before[key] for key in ("launches", "shared_bank_conflicts"))
             found.setdefault(row["type"], conflicts / (launches * WARPS * gpu.sms))
             before = now

@@ -1,6 +1,7 @@
 """Merges the logs of a command's processes into one report."""
 
 import json
+import os
 from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,11 @@ COUNTERS = (
     "global_bytes_written",
     "shared_bank_conflicts",
 )
+
+
+def report_so_far() -> dict[str, Any]:
+    """For a command that runs under the emulator, which logs its counts at each launch."""
+    return read_report(Path(os.environ["CUDA_EMULATOR_LOG"]))
 
 
 def read_report(log: Path) -> dict[str, Any]:

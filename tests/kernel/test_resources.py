@@ -1,17 +1,15 @@
 """What ptxas makes of the kernel for real models' shapes."""
 
 import re
-import shutil
-import subprocess
-import sysconfig
-from pathlib import Path
 
 import pytest
 
+from monokernel.errors import MonokernelError
 from monokernel.kernel.compiler import ARCHITECTURES, compile_plans
 from monokernel.kernel.plan import make_plan
 from monokernel.loader.model import load_model
 from tests.emulator.cards import ARCHITECTURES as CARDS
+from tests.kernel import sass
 
 SHAPES = ["qwen3-0.6b", "qwen3-1.7b", "qwen3-8b", "llama-3.2-1b"]
 EVERY = [(f"{shape}:Q4_K_M", arch) for shape in SHAPES for arch in ARCHITECTURES]
@@ -38,21 +36,18 @@ def test_nothing_spills_and_a_block_fits_each_sm(model, arch):
         assert -(-plan.threads // 128) * 32 * -(-binary.registers // 8) * 8 <= 16_384
 
 
-def disassemble(cubin, folder):
+def disassemble(cubin):
     """The kernel's instructions, with its labels."""
-    wheel = Path(sysconfig.get_path("purelib")).glob("nvidia/*/bin/nvdisasm")
-    if not (nvdisasm := next(wheel, None) or shutil.which("nvdisasm")):
-        pytest.skip("nvdisasm is absent: pip install nvidia-cuda-nvdisasm")
-    (folder / "kernel.cubin").write_bytes(cubin)
-    listing = subprocess.run(
-        [nvdisasm, "-c", folder / "kernel.cubin"], capture_output=True, text=True, check=True
-    )
-    found = re.findall(r"^(\.L_\w+):|/\*[0-9a-f]{4,}\*/\s+(?:@!?U?P\w+ )?(\w+)", listing.stdout, re.MULTILINE)
+    try:
+        listing = sass.listing(cubin)
+    except MonokernelError as absent:
+        pytest.skip(str(absent))
+    found = re.findall(r"^(\.L_\w+):|/\*[0-9a-f]{4,}\*/\s+(?:@!?U?P\w+ )?(\w+)", listing, re.MULTILINE)
     return ["LABEL" if label else opcode for label, opcode in found]
 
 
-def test_the_q4_0_loop_stays_short_and_nothing_uses_local_memory(tmp_path):
-    opcodes = disassemble(compile_plans([plan_of("qwen3-1.7b:Q4_0", 90)], [8])[0].cubin, tmp_path)
+def test_the_q4_0_loop_stays_short_and_nothing_uses_local_memory():
+    opcodes = disassemble(compile_plans([plan_of("qwen3-1.7b:Q4_0", 90)], [8])[0].cubin)
     assert not {"LDL", "STL"} & set(opcodes)
     # A unit is straight-line code. Four projections are in Q4_0, and the head's Q6_K is longer.
     blocks = [block.split() for block in re.split(r"\b(?:LABEL|BRA)\b", " ".join(opcodes))]

@@ -1,18 +1,16 @@
 """python -m tests.kernel.traffic KV_TYPE: prints the emulator's count of the bytes that steps read."""
 
 import json
-import os
 import sys
 from contextlib import closing
 from dataclasses import replace
-from pathlib import Path
 
 from monokernel.limits import PAGE_SIZE
 from monokernel.runtime.cuda.device import CudaDevice
 from monokernel.runtime.device import Row, Sampling
 from tests.device.builds import weights_of
 from tests.device.drive import room, run
-from tests.emulator.report import read_report
+from tests.emulator.report import report_so_far
 
 USERS, SHARED, OWN = 10, 3072, 16
 #: The loads of weights and of KV are inlined from these files, and nothing else is.
@@ -20,7 +18,7 @@ SOURCES = {"weights": "feed.cuh", "kv": "kv.cuh"}
 
 
 def bytes_read():
-    lines = read_report(Path(os.environ["CUDA_EMULATOR_LOG"]))["lines"]
+    lines = report_so_far()["lines"]
     return {
         kind: sum(32 * counts["global_sectors_read"] for place, counts in lines.items() if file in place)
         for kind, file in SOURCES.items()
