@@ -10,8 +10,9 @@ import numpy as np
 from monokernel.kernel.compiler import Program, compile_programs
 from monokernel.kernel.formats import TILE, TYPE_NUMBERS, UNIT_BYTES, UNIT_COLS
 from monokernel.kernel.header import kernel_header
-from monokernel.kernel.plan import WARPS, make_plan
+from monokernel.kernel.plan import make_plan
 from monokernel.kernel.structs import Struct
+from monokernel.kernel.tuning import default_tuning
 from monokernel.loader.synthetic import Synthetic
 from monokernel.runtime.cuda.driver import Gpu
 
@@ -32,10 +33,11 @@ def programs(gpu: Gpu) -> list[Program]:
 
 def measure(gpu: Gpu, rounds: int) -> Iterator[dict[str, Any]]:
     """With a block on each SM, by the slowest block's clock. The median of three runs."""
-    results, units = gpu.allocate(8 * gpu.sms), rounds * WARPS * gpu.sms
+    warps = default_tuning(gpu.arch).warps
+    results, units = gpu.allocate(8 * gpu.sms), rounds * warps * gpu.sms
     for rows, binary in zip(_ROWS, compile_programs(programs(gpu)), strict=True):
         # Asking for over half of an SM's shared memory keeps two blocks from sharing one.
-        kernel = gpu.load(binary.cubin, "products", 32 * WARPS, gpu.shared_bytes // 2)
+        kernel = gpu.load(binary.cubin, "products", 32 * warps, gpu.shared_bytes // 2)
         for name in TYPES:
             job, runs = np.array((results, _ONE | TYPE_NUMBERS[name], rounds, 0), _JOB.dtype), []
             for _ in range(3):

@@ -18,7 +18,7 @@ from monokernel.bench.subject import Subject
 from monokernel.errors import MonokernelError
 from monokernel.kernel.compiler import compile_plans
 from monokernel.kernel.tuned import store_tuned
-from monokernel.kernel.tuning import Tuning
+from monokernel.kernel.tuning import SPLITS, WARP_COUNTS, Tuning
 from monokernel.limits import MAX_BURST
 from monokernel.loader.weights import Weights
 from monokernel.runtime.device import Capacity, Device, Row
@@ -32,6 +32,8 @@ _VALUES = {
     "tagged": (False, True),
     "bulk_feed": (False, True),
     "depth": (2, 3, 4),
+    "split": SPLITS,
+    "warps": WARP_COUNTS,
     "chunk_bytes": (4096, 6144, 8192, 12288),
     "scout_rows": (1, 2, 17),
     "poll_pause": (0, 200, 500),
@@ -40,8 +42,10 @@ _VALUES = {
     "shared_kib": (163, 195, 227),
 }
 _NOT_FOR_SPEED = ("trace", "turing_mma")
-#: The check's steps. They use both builds, and cross a page.
-_CHECKED = (range(16), range(16, 32), range(32, 40))
+#: The check's steps. They use both builds and a lone row, and cross the end of a split of any size. The KV
+#: between them is zero on both devices.
+_END = max(SPLITS)
+_CHECKED = (range(16), range(_END - 8, _END + 8), range(_END + 8, _END + 15), range(_END + 15, _END + 16))
 #: Of the relative L2 error in the logits.
 _TOLERANCE = 1e-2
 #: A smaller gain is noise.
@@ -71,22 +75,27 @@ def measure(subject: Subject) -> Iterator[dict[str, Any]]:
     settings, gpu, weights, start = subject.settings, subject.gpu, subject.model.weights, subject.plan()
     deadline = time.monotonic() + settings.tune_seconds
     first, last = settings.contexts[0], settings.contexts[-1]
-    cases = dict.fromkeys([(1, first), (settings.users, first), (1, last)])
+    cases = dict.fromkeys((n, at) for at in (first, last) for n in (1, settings.users))
     steps = min(max(settings.steps, 2), MAX_BURST)
     reference = _reference_logits(weights)
     checked_by = "start" if reference is None else "reference"
-    starting: NDArray[np.float32] | None = None
+    #: The first logits that passed in each order of summation, the starting tuning's first.
+    passed: dict[tuple[int, ...], NDArray[np.float32]] = {}
 
     def attempt(tuning: Tuning) -> Trial:
-        nonlocal starting
         try:
-            with closing(open_mapped(weights, tuning, settings.users, last)) as device:
+            with closing(
+                open_mapped(weights, tuning, settings.users, max(last, _CHECKED[-1].stop))
+            ) as device:
                 logits = _logits(device)
-                starting = logits if starting is None else starting
                 # One position may magnify f16's rounding, so the reference judges all of them at once.
                 if reference is not None:
                     _check(logits.ravel(), reference.ravel(), "reference")
-                _check(logits, starting, "starting tuning")
+                _check(logits, next(iter(passed.values()), logits), "starting tuning")
+                if not np.array_equal(logits, passed.setdefault(tuning.summation_order, logits)):
+                    raise MonokernelError(
+                        "Its bits differ from those of a tuning that sums in the same order."
+                    )
                 times = {f"{n}x{at}": 1e6 * step_seconds(device, n, at, steps) for n, at in cases}
                 return Trial(tuning, times)
         except MonokernelError as problem:

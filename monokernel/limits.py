@@ -6,8 +6,6 @@ MAX_ROWS = 16
 NARROW_ROWS = 8
 #: Positions in one KV page.
 PAGE_SIZE = 32
-#: Positions in one attention split. Sequences that share all its pages read it once.
-SPLIT_SIZE = 128
 #: Steps in one launch, which bounds how long a kernel stays resident.
 MAX_BURST = 64
 #: End tokens that the kernel watches for. The host must still check for any others.

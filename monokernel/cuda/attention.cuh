@@ -1,57 +1,105 @@
 // Attention on tensor cores. A block takes one item at a time, with up to 64 queries as the rows of its mmas.
-// Each warp scores one tile of the split's keys, and then weighs 16 dimensions of all its values, so every
-// stored byte is loaded once, straight into the registers that use it.
+// The warps share out the split's tiles of keys to score, and then the head's *bands* of 16 dimensions to
+// weigh over all its values. So every stored byte is loaded once, straight into the registers that use it.
 #pragma once
 #include "heads.cuh"
 #include "merge.cuh"
 
-static_assert(kSplit == kWarps * kTile && kHeadMmas <= kWarps);
+constexpr int kWarpTiles = ceil_div(kSplitTiles, kWarps), kWarpBands = ceil_div(kHeadMmas, kWarps);
 
 // In each group of 16 queries, a lane has the *low* query g and the *high* query g + 8.
 struct Attention {
   const Launch& launch;
   const int layer, batch;
   const u32 kv_head, warp = uniform_warp_id();
-  StoredKeys stored_keys;
-  StoredValues stored_values[kWarps];
+  StoredKeys stored_keys[kWarpTiles];
+  StoredValues stored_values[kWarpBands][kSplitTiles];
 
   struct Softmax {
-    float scores[kQueryTiles][2][4] = {}, peaks[kQueryTiles][2] = {};
+    float scores[kWarpTiles][kQueryTiles][2][4] = {}, peaks[kQueryTiles][2] = {};
   };
 
   INLINE void request_keys(const Item& item) {
-    stored_keys = {};
-    if (warp * kTile < item.cached)
-      stored_keys.load(HeadCache(launch, layer, kv_head).at(page_of(item, warp), warp));
+#pragma unroll
+    for (StoredKeys& keys : stored_keys) keys = {};
+    each_own<kSplitTiles>([&](int nth, u32 tile) {
+      if (tile * kTile < item.cached)
+        stored_keys[nth].load(HeadCache(launch, layer, kv_head).at(page_of(item, tile), tile));
+    });
   }
 
   INLINE void request_values(const Item& item) {
     const HeadCache cache(launch, layer, kv_head);
 #pragma unroll
-    for (int tile = 0; tile < kWarps; ++tile) {
-      stored_values[tile] = {};
-      if (tile * kTile < item.cached && (kHeadMmas == kWarps || warp < kHeadMmas))
-        stored_values[tile].load(cache.at(page_of(item, tile), tile), warp);
+    for (int tile = 0; tile < kSplitTiles; ++tile) {
+#pragma unroll
+      for (auto& band : stored_values) band[tile] = {};
+      if (tile * kTile < item.cached)
+        each_own<kHeadMmas>([&](int nth, u32 band) {
+          stored_values[nth][tile].load(cache.at(page_of(item, tile), tile), band);
+        });
     }
   }
 
   // This block will have the same item in the next layer.
   INLINE void prefetch_next_layer(const Item& item) const {
-    if (layer + 1 < kLayers && warp * kTile < item.cached)
-      prefetch_to_l2(HeadCache(launch, layer + 1, kv_head).at(page_of(item, warp), warp), kKvTileBytes);
+    each_own<kSplitTiles>([&](int, u32 tile) {
+      if (layer + 1 < kLayers && tile * kTile < item.cached)
+        prefetch_to_l2(HeadCache(launch, layer + 1, kv_head).at(page_of(item, tile), tile), kKvTileBytes);
+    });
   }
 
-  // Scores this warp's tile, and leaves each query's highest in shared memory.
+  // Leaves each query's highest score in each tile in shared memory.
   INLINE void score(const Item& item, Softmax& softmax) const {
-    auto& scores = softmax.scores;
+    each_own<kSplitTiles>(
+        [&](int nth, u32 tile) { score_tile(item, tile, stored_keys[nth], softmax.scores[nth]); });
+  }
+
+  // Turns the scores into softmax weights, and leaves them in shared memory as A operands.
+  INLINE void weigh(const Item& item, Softmax& softmax) const {
+    each_group(item, [&](int group) {
+      half2 weights[kWarpTiles][2][2];
+#pragma unroll
+      for (int high = 0; high < 2; ++high) {
+        const float peak = softmax.peaks[group][high] = peak_of(16 * group + 8 * high + lane_id() / 4);
+#pragma unroll
+        for (int i = 0; i < 2 * kWarpTiles; ++i) {
+          const float* scores = softmax.scores[i / 2][group][i % 2] + 2 * high;
+          weights[i / 2][i % 2][high] = to_half2(fast_exp2(scores[0] - peak), fast_exp2(scores[1] - peak));
+        }
+      }
+      each_own<kSplitTiles>([&](int nth, u32 tile) {
+        const auto& w = weights[nth];
+        shared().attention.weights[group][tile][lane_id()] = {w[0][0], w[0][1], w[1][0], w[1][1]};
+      });
+    });
+  }
+
+  // Sends this warp's bands of each query's partial.
+  INLINE void mix(const Item& item, const Softmax& softmax) const {
+    each_own<kHeadMmas>([&](int nth, u32 band) { mix_band(item, band, stored_values[nth], softmax); });
+  }
+
+ private:
+  // Of `Count` things that are dealt to the warps in turn, this warp's `nth` has the number `index`.
+  template <int Count, class Use>
+  INLINE void each_own(Use use) const {
+#pragma unroll
+    for (int nth = 0; nth < ceil_div(Count, kWarps); ++nth)
+      if (const u32 index = nth * kWarps + warp; (nth + 1) * kWarps <= Count || index < Count)
+        use(nth, index);
+  }
+
+  INLINE void score_tile(const Item& item, u32 tile, const StoredKeys& stored,
+                         float (&scores)[kQueryTiles][2][4]) const {
     const int g = lane_id() / 4, t = lane_id() % 4;
     uint4 keys[kHeadMmas / 2][2];
 #pragma unroll
     for (int m = 0; m < 2; ++m) {
-      const u32 row = newest_row(item, warp * kTile + 8 * m + g);
+      const u32 row = newest_row(item, tile * kTile + 8 * m + g);
 #pragma unroll
       for (int c = 0; c < kHeadMmas / 2; ++c) {
-        keys[c][m] = stored_keys.word(c, m);
+        keys[c][m] = stored.word(c, m);
         if (row < kRows)
           keys[c][m] = reinterpret_cast<const uint4*>(shared().attention.newest[row][0])[4 * c + t];
       }
@@ -69,7 +117,7 @@ struct Attention {
 #pragma unroll
       for (int high = 0; high < 2; ++high) {
         const int query = 16 * group + 8 * high + g;
-        const int ahead = shared().step.position[row_of(query) % kRows] - (item.start + warp * kTile + 2 * t);
+        const int ahead = shared().step.position[row_of(query) % kRows] - (item.start + tile * kTile + 2 * t);
         float peak = kNoScore;
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
@@ -78,44 +126,31 @@ struct Attention {
           peak = fmaxf(peak, scores[group][m][at]);
         }
         peak = lanes_max<1, 4>(peak);
-        if (t == 0) shared().attention.peaks[query][warp] = peak;
+        if (t == 0) shared().attention.peaks[query][tile] = peak;
       }
     });
   }
 
-  // Turns the scores into softmax weights, and leaves them in shared memory as A operands.
-  INLINE void weigh(const Item& item, Softmax& softmax) const {
-    const auto& scores = softmax.scores;
-    each_group(item, [&](int group) {
-      half2 weights[2][2];
+  static INLINE float peak_of(u32 query) {
+    const auto* all = reinterpret_cast<const float4*>(shared().attention.peaks[query]);
+    const auto highest = [](float4 v) { return fmaxf(fmaxf(v.x, v.y), fmaxf(v.z, v.w)); };
+    float peak = highest(all[0]);
 #pragma unroll
-      for (int high = 0; high < 2; ++high) {
-        const auto* all =
-            reinterpret_cast<const float4*>(shared().attention.peaks[16 * group + 8 * high + lane_id() / 4]);
-        const auto highest = [](float4 v) { return fmaxf(fmaxf(v.x, v.y), fmaxf(v.z, v.w)); };
-        const float peak = softmax.peaks[group][high] = fmaxf(highest(all[0]), highest(all[1]));
-#pragma unroll
-        for (int m = 0; m < 2; ++m)
-          weights[m][high] = to_half2(fast_exp2(scores[group][m][2 * high] - peak),
-                                      fast_exp2(scores[group][m][2 * high + 1] - peak));
-      }
-      shared().attention.weights[group][warp][lane_id()] = {weights[0][0], weights[0][1], weights[1][0],
-                                                            weights[1][1]};
-    });
+    for (int i = 1; i < kSplitTiles / 4; ++i) peak = fmaxf(peak, highest(all[i]));
+    return peak;
   }
 
-  // Sends this warp's 16 dimensions of each query's partial.
-  INLINE void mix(const Item& item, const Softmax& softmax) const {
-    if (kHeadMmas < kWarps && warp >= kHeadMmas) return;
-    uint4 values[kWarps];
+  INLINE void mix_band(const Item& item, u32 band, const StoredValues (&stored)[kSplitTiles],
+                       const Softmax& softmax) const {
+    uint4 values[kSplitTiles];
 #pragma unroll
-    for (int tile = 0; tile < kWarps; ++tile) values[tile] = stored_values[tile].word();
-    if (item.cached < kSplit) add_newest_values(item, values);
+    for (int tile = 0; tile < kSplitTiles; ++tile) values[tile] = stored[tile].word();
+    if (item.cached < kSplit) add_newest_values(item, band, values);
     each_group(item, [&](int group) {
       constexpr half2 kOnes = 0x3c003c00;
       float sums[2][3][4] = {};  // two chains of: even dimensions, odd dimensions, and the weights themselves
 #pragma unroll
-      for (int tile = 0; tile < kWarps; ++tile) {
+      for (int tile = 0; tile < kSplitTiles; ++tile) {
         const uint4 weights = shared().attention.weights[group][tile][lane_id()];
         mma(sums[tile % 2][0], weights, values[tile].x, values[tile].y);
         mma(sums[tile % 2][1], weights, values[tile].z, values[tile].w);
@@ -129,14 +164,13 @@ struct Attention {
         const auto pair = [&](int at) { return to_half2(sum(0, at) * s, sum(1, at) * s); };
         if (item.rows >> row & 1)
           store_relaxed(partial_word(launch, row, kv_head * kQueryGroup + query % kQueryGroup,
-                                     u32(item.start) / kSplit, 4 * warp + lane_id() % 4),
+                                     u32(item.start) / kSplit, 4 * band + lane_id() % 4),
                         {pair(2 * high), pair(2 * high + 1),
                          __float_as_uint(softmax.peaks[group][high] + fast_log2(weight)), layer_tag(layer)});
       }
     });
   }
 
- private:
   INLINE u32 row_of(u32 query) const { return batch * kBatchRows + query / kQueryGroup; }
 
   // Queries that share a group with the item's but are not among them give junk, which stays in their own
@@ -158,7 +192,7 @@ struct Attention {
 
   // New positions span at most two tiles. Whatever a page holds past its cached ones is cleared: 0 * NaN is
   // NaN.
-  INLINE void add_newest_values(const Item& item, uint4 (&values)[kWarps]) const {
+  static INLINE void add_newest_values(const Item& item, u32 band, uint4 (&values)[kSplitTiles]) {
     const int first_tile = item.cached / kTile, old = item.cached % kTile;
     half2 pairs[4];
     u32 is_old[2] = {};
@@ -166,7 +200,7 @@ struct Attention {
     for (int i = 0; i < 4; ++i) {
       const int place = lane_id() % 4 * 2 + i / 2 * 8 + i % 2;
       const u32 row = newest_row(item, item.cached + (place - old & 15));
-      pairs[i] = row < kRows ? shared().attention.newest[row][1][8 * warp + lane_id() / 4] : 0;
+      pairs[i] = row < kRows ? shared().attention.newest[row][1][8 * band + lane_id() / 4] : 0;
       is_old[i / 2] |= place < old ? 0xffffu << i % 2 * 16 : 0;
     }
     // Where the first tile has an old position, this word has a new one of the second tile.
@@ -178,24 +212,27 @@ struct Attention {
              mix(v.w, fresh.w, is_old[1])};
     };
 #pragma unroll
-    for (int tile = 0; tile < kWarps; ++tile)
+    for (int tile = 0; tile < kSplitTiles; ++tile)
       blend(values[tile], tile,
             [](u32 stored, u32 newest, u32 mask) { return (stored & mask) | (newest & ~mask); });
     if (old + __popc(item.rows) <= kTile) return;
 #pragma unroll
-    for (int tile = 1; tile < kWarps; ++tile)
+    for (int tile = 1; tile < kSplitTiles; ++tile)
       blend(values[tile], tile - 1, [](u32, u32 newest, u32 mask) { return newest & mask; });
   }
 };
 
-// An item's keys and values are requested while the one before it is in use; the first's, before any query
-// exists.
+// Where registers hold both at once, an item's keys and values are requested while the one before it is in
+// use; the first's, before any query exists. Otherwise keys and values take turns in the same registers.
+constexpr bool kHoldsBoth =
+    sizeof(Attention::stored_keys) + sizeof(Attention::stored_values) <= 4 * kKvRegisters;
+
 INLINE void attend_batch(const Launch& launch, int layer, u32 kv_head, int batch) {
   Item item = planned_item(batch, 0);
   if (!item.rows) return;
   Attention attention{launch, layer, batch, kv_head};
   attention.request_keys(item);
-  attention.request_values(item);
+  if constexpr (kHoldsBoth) attention.request_values(item);
   sync_block();  // those tiles are read before their new positions are written
   stage_heads(launch, layer, kv_head, batch);
   sync_block();  // the queries and the new keys and values are there
@@ -205,14 +242,14 @@ INLINE void attend_batch(const Launch& launch, int layer, u32 kv_head, int batch
   for (int done = 0;; ++done) {
     Attention::Softmax softmax;
     attention.score(item, softmax);
-    attention.request_keys(next);
+    kHoldsBoth ? attention.request_keys(next) : attention.request_values(item);
     sync_block();  // every tile's peaks are there, and the last item's weights have been read
     attention.weigh(item, softmax);
     sync_block();  // the weights are there, and the peaks have been read
     attention.mix(item, softmax);
     if (done < kKvAhead) attention.prefetch_next_layer(item);
     if (!next.rows) break;
-    attention.request_values(next);
+    kHoldsBoth ? attention.request_values(next) : attention.request_keys(next);
     item = next, next = find_item(launch, item.index + Team().size, batch);
   }
   stamp(launch, layer, kStageAttend, kComputed);

@@ -12,7 +12,7 @@ constexpr int kQkvWidth = kQueryWidth + 2 * kKvWidth;
 enum MatrixRole { kQuery, kKey, kValue, kOutput, kGate, kUp, kDown, kRoles };
 
 // Attention takes a step's rows in *batches*, as many at once as shared memory holds the queries of.
-constexpr int kHeadMmas = kHeadDim / 16;
+constexpr int kHeadMmas = kHeadDim / 16, kSplitTiles = kSplit / kTile, kSplitPages = kSplit / kPageSize;
 constexpr int kQueryTiles = min_of(ceil_div(kRows * kQueryGroup, 16), kSharedBytes > 64 * 1024 ? 4 : 2);
 constexpr int kBatchRows = min_of(kRows, 16 * kQueryTiles / kQueryGroup),
               kBatches = ceil_div(kRows, kBatchRows);
@@ -24,9 +24,11 @@ struct Stretch {
   u32 rows;   // a bit for each
 };
 
+constexpr int kPageQuads = ceil_div(kSplitPages, 4);
+
 // One split and the rows that read it. An item with no rows ends a block's work.
 struct alignas(16) Item {
-  uint4 pages;
+  uint4 pages[kPageQuads];
   u32 index, rows;
   int start;
   int cached;  // positions that come before those of its rows
@@ -42,8 +44,8 @@ struct Schedule {
 };
 
 struct AttentionScratch {
-  uint4 queries[kQueryTiles][kHeadMmas][32], weights[kQueryTiles][kWarps][32];
-  float peaks[16 * kQueryTiles][kWarps];
+  uint4 queries[kQueryTiles][kHeadMmas][32], weights[kQueryTiles][kSplitTiles][32];
+  float peaks[16 * kQueryTiles][kSplitTiles];
   half2 newest[kRows][2][kHeadPairs];  // each row's key and value
 };
 
@@ -75,9 +77,10 @@ struct Working {
   Schedule schedule;
 };
 
-constexpr int kRingChunks = (kSharedBytes - sizeof(Working) - kLargestUnit) / kChunkBytes;
+constexpr int kRingChunks = (kSharedBytes - int(sizeof(Working)) - kLargestUnit) / kChunkBytes;
 constexpr int kRingBytes = kRingChunks * kChunkBytes;
-static_assert(kRingBytes >= kLargestUnit + 2 * kChunkBytes, "the weight ring is too small");
+static_assert(kRingBytes >= kLargestUnit + 2 * kChunkBytes,
+              "the weight ring is too small: lower chunk_bytes, pass_tiles, warps or split");
 
 struct Shared : Working {
   // A unit that starts near the end runs on into a mirror of the ring's first bytes.
@@ -89,6 +92,14 @@ extern __shared__ __align__(128) u8 shared_bytes[];
 INLINE Shared& shared() { return *reinterpret_cast<Shared*>(shared_bytes); }
 
 INLINE void sync_block() { sync_threads<kThreads>(); }
+
+// Calls `use` with each index under `Count`, in one of the threads that compute.
+template <int Count, class Use>
+INLINE void spread_over_block(Use use) {
+#pragma unroll
+  for (int first = 0; first < Count; first += kThreads)
+    if (first + thread_id() < Count) use(first + thread_id());
+}
 
 // Output tiles are dealt to the blocks in turn. This block's i-th is tile i * kBlocks + block_id().
 INLINE u32 own_tile(u32 i) { return i * kBlocks + block_id(); }

@@ -22,7 +22,7 @@ INLINE float value_of(const uint4 (&words)[2], int d) {
 
 // For one row with few splits, every block of the output projection merges them for itself, which saves a
 // hand-over.
-constexpr int kFewSplits = 4;
+constexpr int kFewSplits = max_of(4, 512 / kSplit);
 INLINE bool merges_late() {
   const Step& step = shared().step;
   return kMergeLate && kRows == 8 && kQueryWidth <= kHeldUnits * kWarps * kUnitCols &&

@@ -24,10 +24,12 @@ struct Sampler {
   u64 best[kRows][kTile];  // the head's best score so far in each place of a tile
 };
 
+constexpr int kBins = 256;  // one for each value of a key's byte
+
 // Shares its memory with the projections' sums.
 struct Selection {
   ulonglong2 few[kThreads];  // mass and key
-  u32 bins[3][256];
+  u32 bins[3][kBins];
   u64 warp_totals[kWarps];
   u64 before, winner;
   u32 digit, threshold;

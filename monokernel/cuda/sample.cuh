@@ -122,14 +122,14 @@ INLINE void sample(const Launch& launch) {
   if (launch.uses & kUsesPenalties) apply_penalties(launch);
   if (launch.uses & kUsesLogprobs) sum_up_logits(launch);
 
-  if (thread_id() < kRows * kTile) {
-    const int r = thread_id() / kTile, place = thread_id() % kTile;
+  spread_over_block<kRows * kTile>([&](u32 i) {
+    const int r = i / kTile, place = i % kTile;
     constexpr int kPlaces = kTile / kBlockCells;
     const u64 best = lanes_max<1, kPlaces>(shared().sampler.best[r][place]);
     shared().sampler.best[r][place] = 0;
     if (r < step.rows && place % kPlaces == 0)
       work.cells[r][block_id() * kBlockCells + place / kPlaces] = best;
-  }
+  });
   if (launch.uses & kUsesFilter && block_id() == kBlocks - 1 && thread_id() < kRows)
     work.listed[thread_id()] = 0, work.other_mass[thread_id()] = 0;
   sync_grid(launch);  // every block's cells are written, and the lists are empty

@@ -1,8 +1,8 @@
 // How attention's work is cut up and dealt out, once for each step.
 //
-// A context is cut into *splits* of 128 positions, so a row's sums never depend on its neighbours. An *item*
-// is one split, for all the rows that read it: those of one prompt or draft, and those of every slot that
-// shares its pages. Each KV head has a *team* of blocks, which take the items in turn.
+// A context is cut into *splits* of kSplit positions, so a row's sums never depend on its neighbours. An
+// *item* is one split, for all the rows that read it: those of one prompt or draft, and those of every slot
+// that shares its pages. Each KV head has a *team* of blocks, which take the items in turn.
 //
 // A row's new key and value lie in exactly one item. The block that has it caches them, so nothing but block
 // barriers need order them.
@@ -19,12 +19,19 @@ struct Team {
 
 INLINE u32 batch_mask(int batch) { return ((1u << kBatchRows) - 1) << batch * kBatchRows; }
 INLINE u32 page_of(const Item& item, u32 tile) {
-  static_assert(kSplit == 4 * kPageSize);
-  const u32 page = tile / kPageTiles;
-  return page == 0 ? item.pages.x : page == 1 ? item.pages.y : page == 2 ? item.pages.z : item.pages.w;
+  const u32 page = tile / kPageTiles % 4;
+  const uint4 first = item.pages[0], last = item.pages[kPageQuads - 1];
+  const uint4 quad = tile < 4 * kPageTiles ? first : last;
+  return page == 0 ? quad.x : page == 1 || kSplitPages == 2 ? quad.y : page == 2 ? quad.z : quad.w;
 }
 INLINE const u32* page_entry(const Launch& launch, u32 row, u32 position) {
   return launch.page_table + (shared().step.slot[row] * launch.pages_per_slot + position / kPageSize);
+}
+
+INLINE uint4 load_pages(const u32* entries) {
+  if constexpr (kSplitPages > 2) return __ldg(reinterpret_cast<const uint4*>(entries));
+  const uint2 two = __ldg(reinterpret_cast<const uint2*>(entries));
+  return {two.x, two.y};
 }
 
 // This block's first item from `index` on that has rows in the batch. The whole warp calls it.
@@ -44,8 +51,12 @@ INLINE Item find_item(const Launch& launch, u32 index, int batch) {
   }
   if (!__any_sync(kAllLanes, rows)) return {{}, index};
   const int first = __ffs(rows) - 1;
-  return {__ldg(reinterpret_cast<const uint4*>(page_entry(launch, first, start))), index, uniform(rows),
-          start, uniform(min(step.position[first] - start, kSplit))};
+  Item item;
+#pragma unroll
+  for (int i = 0; i < kPageQuads; ++i) item.pages[i] = load_pages(page_entry(launch, first, start) + 4 * i);
+  item.index = index, item.rows = uniform(rows);
+  item.start = start, item.cached = uniform(min(step.position[first] - start, kSplit));
+  return item;
 }
 
 // Lanes 0 to 15 describe the stretches of splits that slots share. Lane 16 + r has those that are left to a

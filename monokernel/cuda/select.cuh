@@ -41,7 +41,9 @@ struct Draw {
     x = lanes_sum(x);
     if (lane_id() == 0) s.warp_totals[warp_id()] = x;
     sync_block();
-    x = lanes_sum<1, kWarps>(s.warp_totals[lane_id() % kWarps]);
+    constexpr int kLanes = kWarps <= 4 ? 4 : kWarps <= 8 ? 8 : 16;
+    const u32 warp = lane_id() % kLanes;
+    x = lanes_sum<1, kLanes>(warp < kWarps ? s.warp_totals[warp] : 0);
     sync_block();
     return x;
   }
@@ -88,13 +90,21 @@ struct Draw {
   // The highest key at which the count or mass, summed from the top, reaches `needed`; 0 if it never does.
   // Shared memory adds only 32 bits natively, so a bin keeps a mass as three sums of 14-bit pieces.
   INLINE u32 radix_select(bool by_mass, u64 needed) const {
-    static_assert(kThreads == 256, "a thread owns a bin");
+    // The first threads own the bins, from the highest down.
+    constexpr int kOwned = ceil_div(kBins, kThreads);
     Selection& s = shared().selection;
-    const u32 bin = 255 - thread_id();
+    const u32 first = kBins - 1 - kOwned * thread_id();
+    const auto each_bin = [&](auto use) {
+#pragma unroll
+      for (int i = 0; i < kOwned; ++i)
+        if (kOwned * kThreads == kBins || first < kBins) use(i, first - i);
+    };
     u32 prefix = 0;
 #pragma unroll 1
     for (int shift = 24; shift >= 0; shift -= 8) {
-      for (auto& piece : s.bins) piece[bin] = 0;
+      each_bin([&](int, u32 bin) {
+        for (auto& piece : s.bins) piece[bin] = 0;
+      });
       sync_block();
       if (thread_id() == 0) s.digit = 0, s.before = 0;
 #pragma unroll 4
@@ -108,13 +118,20 @@ struct Draw {
             atomicAdd(&s.bins[piece][key >> shift & 255], bits);
       }
       sync_block();
-      const u64 own = s.bins[0][bin] + (u64(s.bins[1][bin]) << 14) + (u64(s.bins[2][bin]) << 28);
-      u64 through = running_sum(own);
+      u64 own[kOwned] = {}, all_own = 0;
+      each_bin([&](int i, u32 bin) {
+        all_own += own[i] = s.bins[0][bin] + (u64(s.bins[1][bin]) << 14) + (u64(s.bins[2][bin]) << 28);
+      });
+      u64 through = running_sum(all_own);
       if (lane_id() == 31) s.warp_totals[warp_id()] = through;
       sync_block();
 #pragma unroll 1
       for (int w = 0; w < warp_id(); ++w) through += s.warp_totals[w];
-      if (through >= needed && through - own < needed) s.digit = bin, s.before = through - own;
+      u64 before = through - all_own;
+      each_bin([&](int i, u32 bin) {
+        if (before + own[i] >= needed && before < needed) s.digit = bin, s.before = before;
+        before += own[i];
+      });
       sync_block();
       prefix |= s.digit << shift;
       needed -= s.before;

@@ -7,7 +7,8 @@
 INLINE void begin_launch(const Launch& launch) {
   Shared& s = shared();
   for (int i = thread_id(); i < kLayers * kRoles + 1; i += blockDim.x) s.matrices[i] = launch.matrices[i];
-  if (thread_id() < kRows * kTile) s.sampler.best[thread_id() / kTile][thread_id() % kTile] = 0;
+  if (thread_id() < kThreads)
+    spread_over_block<kRows * kTile>([&](u32 i) { s.sampler.best[i / kTile][i % kTile] = 0; });
   if (uniform_warp_id() == 0) {
     const int row = lane_id();
     if (row < kWarps) s.feed.consumed[row] = 0;

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping
 
 from monokernel.kernel import structs
 from monokernel.kernel.formats import TYPE_NUMBERS, UNIT_BYTES
-from monokernel.kernel.plan import WARPS, Plan
-from monokernel.limits import PAGE_SIZE, SPLIT_SIZE
+from monokernel.kernel.plan import Plan
+from monokernel.limits import PAGE_SIZE
 
 
 def repack_header(types: Iterable[str]) -> str:
@@ -44,14 +44,15 @@ def kernel_header(plan: Plan, rows: int, *, lean: bool = False) -> str:
         "LargestUnit": max(UNIT_BYTES[m.type] for m in plan.matrices),
         "Rows": rows,
         "PageSize": PAGE_SIZE,
-        "Split": SPLIT_SIZE,
+        "Split": t.split,
         "Q8": plan.kv_type == "q8",
         "Blocks": plan.blocks,
         "BlockCells": structs.block_cells(plan),
-        "Warps": WARPS,
+        "Warps": t.warps,
         "SharedBytes": plan.shared_bytes,
-        # A unit's input takes 32 registers for each eight rows.
-        "HeldUnits": 3 if rows == 8 and not lean else 1,
+        # A unit's input takes four registers for each row, and the rest of the product loop about 72.
+        "HeldUnits": 1 if lean else max(1, (plan.registers - 72) // (4 * rows)),
+        "KvRegisters": plan.registers - (96 if lean else 64),
         "HeldVectors": 2 if lean else 4,
         "Tagged": t.tagged,
         "BulkFeed": t.bulk_feed,

@@ -7,11 +7,9 @@ from dataclasses import dataclass
 from monokernel.errors import MonokernelError
 from monokernel.kernel.formats import UNIT_BYTES, ceil_div, packed_bytes
 from monokernel.kernel.tuning import Tuning, default_tuning
-from monokernel.limits import PAGE_SIZE, SPLIT_SIZE
+from monokernel.limits import PAGE_SIZE
 from monokernel.loader.weights import Matrix, ModelConfig, Weights
 
-#: Warps of a block that compute.
-WARPS = 8
 #: The sampler's mass sums hold this many tokens.
 MAX_VOCAB = 2**18
 #: Bytes for 32 values in each type of KV.
@@ -59,7 +57,12 @@ class Plan:
 
     @property
     def threads(self) -> int:
-        return 32 * (WARPS + self.tuning.depth)
+        return 32 * (self.tuning.warps + self.tuning.depth)
+
+    @property
+    def registers(self) -> int:
+        """The most that a thread can have. An SM has four files of 16,384, and a warp's come from one."""
+        return min(255, 16_384 // (32 * ceil_div(self.threads, 128)) // 8 * 8)
 
     @property
     def step_bytes(self) -> int:
@@ -79,7 +82,7 @@ class Plan:
 
     def splits(self, context: int) -> int:
         """How many attention splits a context of this length has."""
-        return ceil_div(context, SPLIT_SIZE)
+        return ceil_div(context, self.tuning.split)
 
 
 def matrices_of(weights: Weights) -> list[Matrix]:

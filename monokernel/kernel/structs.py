@@ -10,7 +10,7 @@ import numpy as np
 
 from monokernel import limits
 from monokernel.kernel.formats import TILE, UNIT_COLS, ceil_div
-from monokernel.kernel.plan import WARPS, Plan
+from monokernel.kernel.plan import Plan
 from monokernel.limits import MAX_BURST, MAX_END_TOKENS, MAX_ROWS, MAX_STOP_TOKENS, MAX_TOP_LOGPROBS
 
 Mode = IntEnum("Mode", "SILENT GREEDY UNFILTERED FILTERED", start=0)
@@ -277,4 +277,6 @@ def declarations(plan: Plan) -> list[str]:
 
 def trace_struct(plan: Plan) -> Struct:
     """One block's stamps."""
-    return Struct("Trace", f"u32 ns[{plan.config.n_layers}][{len(Stage)}][{len(Moment)}][{WARPS}]")
+    return Struct(
+        "Trace", f"u32 ns[{plan.config.n_layers}][{len(Stage)}][{len(Moment)}][{plan.tuning.warps}]"
+    )

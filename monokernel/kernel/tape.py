@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from monokernel.kernel.formats import TILE, UNIT_BYTES, UNIT_COLS, ceil_div
-from monokernel.kernel.plan import WARPS, Plan
+from monokernel.kernel.plan import Plan
 
 Offsets = NDArray[np.int64]
 
@@ -55,14 +55,15 @@ def _place_stage(plan: Plan, stage: list[list[int]], lengths: Offsets) -> list[t
     )
     tiles, meeting = unit_bytes.shape
     units = ceil_div(shapes[0][0].cols, UNIT_COLS)
-    per_pass, rounds = plan.tuning.pass_tiles // meeting, ceil_div(units, WARPS)
+    warps = plan.tuning.warps
+    per_pass, rounds = plan.tuning.pass_tiles // meeting, ceil_div(units, warps)
     passes = ceil_div(tiles, plan.blocks * per_pass)
 
-    sizes = np.zeros((passes * per_pass * plan.blocks, meeting, rounds * WARPS), np.int64)
+    sizes = np.zeros((passes * per_pass * plan.blocks, meeting, rounds * warps), np.int64)
     sizes[:tiles, :, :units] = unit_bytes[:, :, None]
     # From [pass, tile, block, matrix, round, warp] to [block, pass, round, tile, matrix, warp].
     order = (2, 0, 4, 1, 3, 5)
-    in_use_order = sizes.reshape(passes, per_pass, plan.blocks, meeting, rounds, WARPS).transpose(order)
+    in_use_order = sizes.reshape(passes, per_pass, plan.blocks, meeting, rounds, warps).transpose(order)
     ends = lengths[:, None] + np.cumsum(in_use_order.reshape(plan.blocks, -1), axis=1)
     lengths[:] = ends[:, -1]
     offsets = ends.reshape(in_use_order.shape).transpose(np.argsort(order)).reshape(sizes.shape) - sizes

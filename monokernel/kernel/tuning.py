@@ -6,15 +6,21 @@ from dataclasses import dataclass
 
 from monokernel.errors import MonokernelError
 
+WARP_COUNTS = (4, 6, 8, 10, 12)
+SPLITS = (64, 128, 256)
+
 
 @dataclass(frozen=True, slots=True)
 class Tuning:
-    """Only `turing_mma` changes the order of any sum, and so the bits."""
-
     #: Readers poll tagged words. Otherwise a grid barrier follows every stage.
     tagged: bool = False
     #: Weights arrive by `cp.async.bulk` (sm_90 and later). Otherwise through registers.
     bulk_feed: bool = False
+    #: Warps that compute. They share out each tile's inputs, and an SM's registers.
+    warps: int = 8
+    #: Positions that a block attends to at a time. Short splits spread a context over more blocks. Long ones
+    #: take fewer barriers and leave less to merge.
+    split: int = 128
     #: Bytes in one copy into the ring, and feeder warps, each with one copy in flight.
     chunk_bytes: int = 4096
     depth: int = 4
@@ -30,7 +36,7 @@ class Tuning:
     poll_pause: int = 0
     #: How many of its attention items each block asks L2 to hold for the next layer.
     kv_ahead: int = 2
-    #: With one row and up to 512 positions, the output projection merges attention's splits.
+    #: With one row and a short context, the output projection merges attention's splits.
     merge_late: bool = False
     #: Use sm_75's `m16n8k8` on any card, to test it there.
     turing_mma: bool = False
@@ -41,6 +47,8 @@ class Tuning:
         rules = {
             "chunk_bytes is a multiple of 512, up to 16384 with bulk_feed and 8192 without": self.chunk_bytes
             in range(512, 16385 if self.bulk_feed else 8193, 512),
+            f"warps is one of {WARP_COUNTS}": self.warps in WARP_COUNTS,
+            f"split is one of {SPLITS}": self.split in SPLITS,
             "depth is from 1 to 4": 1 <= self.depth <= 4,
             "pass_tiles is 2, 4, 6 or 8": self.pass_tiles in (2, 4, 6, 8),
             "shared_kib is at least 64": self.shared_kib >= 64,
@@ -49,6 +57,11 @@ class Tuning:
         for rule, holds in rules.items():
             if not holds:
                 raise MonokernelError(f"This tuning breaks the rule that {rule}: {self}")
+
+    @property
+    def summation_order(self) -> tuple[int, ...]:
+        """Tunings that agree in this give the same bits."""
+        return self.warps, self.split, self.turing_mma
 
 
 def default_tuning(arch: int) -> Tuning:

@@ -73,7 +73,7 @@ class CudaDevice:
             raise MonokernelError(f"The {gpu.name} cannot hold a block of the kernel on each of its SMs.")
 
         self._workspace = workspace_structs(plan)[1]
-        self._pages = PageTable(capacity.slots, capacity.max_context)
+        self._pages = PageTable(capacity.slots, capacity.max_context, plan.tuning.split)
         self._mailbox = Mailbox(gpu)
         self._addresses = upload_weights(gpu, weights, plan, tapes, capacity.max_context) | {
             "page_table": gpu.upload(self._pages.entries),

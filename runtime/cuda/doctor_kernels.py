@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from monokernel.kernel.compiler import Program, compile_programs
 from monokernel.kernel.header import kernel_header
-from monokernel.kernel.plan import WARPS, Plan
+from monokernel.kernel.plan import Plan
 from monokernel.kernel.structs import COUNTERS, LAUNCH, MAILBOX, Struct, enum_source, workspace_structs
 from monokernel.runtime.cuda.device import POLL_LIMIT
 from monokernel.runtime.cuda.driver import Gpu, Kernel
@@ -25,7 +25,6 @@ Probe = IntEnum(
     "PROBE_LOADS PROBE_SHARED_ATOMICS PROBE_HOST_MEMORY PROBE_BULK_COPY",
 )
 _JOB = Struct("Doctor", "Launch launch", "uint4* words", "u64* counts", "u32 argument", uses=[LAUNCH])
-_THREADS = 32 * WARPS
 #: Keeps a launch far below a display's watchdog.
 _MOST_ROUNDS = 2**16
 
@@ -38,14 +37,15 @@ class Kernels:
         config = "\n".join([kernel_header(plan, 8), enum_source(Probe), _JOB.source])
         cubin = compile_programs([Program("doctor.cu", config, plan.arch)])[0].cubin
         self._primitive = gpu.load(cubin, "primitive", 32)
-        self._tear = gpu.load(cubin, "tear_words", _THREADS)
-        self._soak = gpu.load(cubin, "soak_barrier", _THREADS, plan.shared_bytes)
+        threads = 32 * plan.tuning.warps
+        self._tear = gpu.load(cubin, "tear_words", threads)
+        self._soak = gpu.load(cubin, "soak_barrier", threads, plan.shared_bytes)
 
         view, mailbox = gpu.allocate_mapped(MAILBOX.dtype.itemsize)
         self.mailbox = np.frombuffer(view, MAILBOX.dtype)[0]
         self._layout = workspace_structs(plan)[1]
         self._workspace = gpu.allocate(self._layout.dtype.itemsize)
-        self._word_bytes = 8 * plan.blocks * _THREADS
+        self._word_bytes = 8 * plan.blocks * threads
         self._words, self._counts = gpu.allocate(self._word_bytes), gpu.allocate(16)
         self._job = job = np.zeros((), _JOB.dtype)
         job["words"], job["counts"] = self._words, self._counts

@@ -9,20 +9,20 @@ from numpy.typing import NDArray
 
 from monokernel.kernel.formats import ceil_div
 from monokernel.kernel.structs import SHARING
-from monokernel.limits import PAGE_SIZE, SPLIT_SIZE
+from monokernel.limits import PAGE_SIZE
 from monokernel.runtime.device import Row
 
-_SPLIT_PAGES = SPLIT_SIZE // PAGE_SIZE
 _NOTHING_SHARED = np.zeros((), SHARING.dtype)
 
 
 class PageTable:
     """Its work depends on the pages that change and on the number of slots, never on a context's length."""
 
-    def __init__(self, slots: int, max_context: int) -> None:
+    def __init__(self, slots: int, max_context: int, split: int) -> None:
+        self._split, self._split_pages = split, split // PAGE_SIZE
         self._limit = ceil_div(max_context, PAGE_SIZE)
         #: The kernel loads a split's entries together.
-        self.width = ceil_div(max_context, SPLIT_SIZE) * _SPLIT_PAGES
+        self.width = ceil_div(max_context, split) * self._split_pages
         self.entries = np.zeros((slots, self.width), np.uint32)
         self.mapped = [0] * slots
         #: For each pair of slots, how many of their first pages are the same.
@@ -43,14 +43,14 @@ class PageTable:
                 common = first + (len(same) if same.all() else int(same.argmin()))
                 self._common[slot][other] = self._common[other][slot] = common
                 self._last = (None, _NOTHING_SHARED)
-        self._any_shared = max(map(max, self._common)) >= _SPLIT_PAGES
+        self._any_shared = max(map(max, self._common)) >= self._split_pages
         return 4 * (slot * self.width + first), self.entries[slot, first:end]
 
     def sharing(self, rows: Sequence[Row]) -> NDArray[np.void]:
         """A Sharing struct. Only splits that lie wholly before a slot's rows count as shared."""
         if rows[0].slot == rows[-1].slot or not self._any_shared:
             return _NOTHING_SHARED
-        key = [(row.slot, row.position // SPLIT_SIZE) for row in rows]
+        key = [(row.slot, row.position // self._split) for row in rows]
         if key != self._last[0]:
             self._last = (key, self._find_sharing(key))
         return self._last[1]
@@ -61,7 +61,7 @@ class PageTable:
         result, count = _NOTHING_SHARED.copy(), 0
 
         def common(a: int, b: int) -> int:
-            return min(self._common[a][b] // _SPLIT_PAGES, cached[a], cached[b])
+            return min(self._common[a][b] // self._split_pages, cached[a], cached[b])
 
         pending = [(0, list(cached))]
         while pending:

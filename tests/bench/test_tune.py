@@ -44,6 +44,11 @@ def test_gains_are_combined_and_a_rejected_choice_never_wins():
     assert not any(trial.tuning.trace or trial.tuning.turing_mma for trial, _ in trials)
 
 
+def test_the_warps_and_the_split_are_searched():
+    trials = searched(lambda t: 100 - 5 * (t.warps == 12) - 3 * (t.split == 64))
+    assert [trial.tuning for trial, kept in trials if kept][-1] == Tuning(warps=12, split=64)
+
+
 def test_noise_is_not_kept_and_an_old_card_is_not_offered_bulk_copies():
     trials = searched(lambda t: 100 if t == Tuning() else 99.9, arch=75)
     assert [kept for _, kept in trials] == [True] + [False] * (len(trials) - 1)
@@ -98,18 +103,21 @@ for fixed in (None, {{}}, {{"depth": 3}}):
 """
 WRONG_LOGITS = """
 right = tune._logits
-tune._logits = lambda d: right(d) * (1.05 if d.name != "cpu" and d.plan.tuning.depth == 2 else 1)
+tune._logits = lambda d: right(d) * ({factor} if d.name != "cpu" and d.plan.tuning.depth == 2 else 1)
 """
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("fault", ["", WRONG_LOGITS], ids=["right", "wrong"])
-def test_an_engine_uses_the_winner_unless_it_failed_the_reference_check(weights, emulated, fault):
-    done = emulated("-c", TUNE_THEN_OPEN.format(fault=fault))
+@pytest.mark.parametrize(
+    ("factor", "fault"),
+    [(1, ""), (1.05, "differ from the reference's by 5.0e-02"), (1.000001, "bits differ")],
+)
+def test_an_engine_uses_the_winner_unless_it_failed_a_check(weights, emulated, factor, fault):
+    done = emulated("-c", TUNE_THEN_OPEN.format(fault=WRONG_LOGITS.format(factor=factor)))
     assert done.returncode == 0, done.stderr
     result, depth, *in_benchmarks = map(json.loads, done.stdout.splitlines())
     _, candidate = result["tune"]["rows"]
     assert (candidate["change"], candidate["checked_by"]) == ("depth=2", "reference")
-    assert ("differ from the reference's by 5.0e-02" in candidate.get("rejected", "")) == bool(fault)
+    assert fault in candidate["rejected"] if fault else "rejected" not in candidate
     assert depth == (4 if fault else 2)
     assert in_benchmarks == [depth, 4, 3]  # A fixed tuning ignores the winner.

@@ -13,7 +13,6 @@ from monokernel import Engine
 from monokernel.bench import products
 from monokernel.bench.steps import SAMPLING, decode_rows, open_mapped
 from monokernel.bench.users import SAMPLED
-from monokernel.kernel.plan import WARPS
 from monokernel.kernel.tuning import default_tuning
 from monokernel.limits import MAX_BURST
 from monokernel.loader.synthetic import SHAPES, Synthetic
@@ -60,7 +59,7 @@ def loops():
         for row in products.measure(gpu, rounds=1):
             now = report_so_far()
             launches, conflicts = (now[key] - before[key] for key in ("launches", "shared_bank_conflicts"))
-            found.setdefault(row["type"], conflicts / (launches * WARPS * gpu.sms))
+            found.setdefault(row["type"], conflicts / (launches * default_tuning(gpu.arch).warps * gpu.sms))
             before = now
     return found
 

@@ -9,7 +9,7 @@ from functools import cache
 
 import numpy as np
 
-from monokernel.kernel.tuning import default_tuning
+from monokernel.kernel.tuning import SPLITS, WARP_COUNTS, default_tuning
 from monokernel.loader.synthetic import Shape, random_weights
 from monokernel.runtime.cuda import doctor_model
 
@@ -56,8 +56,15 @@ FORMS = {
 }
 #: The forms that must give the default's very bits.
 EXACT_FORMS = ["barriers-registers", "tagged-bulk", "tagged-registers"]
+#: Each way to cut up a block's work. In the quick two, the warps' shares of attention are uneven.
+CUTS = {f"{w}-warps-split-{s}": {"warps": w, "split": s} for w in WARP_COUNTS for s in SPLITS}
+QUICK_CUTS = ["6-warps-split-256", "12-warps-split-64"]
 #: Every pair that the quick tests run.
-QUICK_BUILDS = [*(("qwen3", form) for form in FORMS), ("qwen2", "default"), ("llama", "default")]
+QUICK_BUILDS = [
+    *(("qwen3", form) for form in [*FORMS, *QUICK_CUTS]),
+    ("qwen2", "default"),
+    ("llama", "default"),
+]
 
 
 @cache
@@ -68,7 +75,7 @@ def weights_of(name):
 
 def tuning_of(form, arch):
     """None if the architecture cannot run the form."""
-    tuning = replace(default_tuning(arch), **FORMS[form])
+    tuning = replace(default_tuning(arch), **(FORMS | CUTS)[form])
     return None if tuning.bulk_feed and arch < 90 else tuning
 
 
@@ -90,3 +97,8 @@ def poisoned(weights, token):
     data = weights.embedding.data.copy()
     data[token] = 0xFF
     return replace(weights, embedding=replace(weights.embedding, data=data))
+
+
+def sharpened(weights):
+    """So that a lost split cannot hide in an average over hundreds of positions."""
+    return replace(weights, layers=tuple(replace(x, q_norm=2 * x.q_norm) for x in weights.layers))

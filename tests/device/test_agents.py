@@ -6,16 +6,17 @@ import numpy as np
 import pytest
 
 from monokernel import Engine, SamplingParams
-from monokernel.limits import PAGE_SIZE, SPLIT_SIZE
+from monokernel.kernel.tuning import Tuning
+from monokernel.limits import PAGE_SIZE
 from monokernel.runtime import reference
 from monokernel.runtime.cuda import memory
 from monokernel.runtime.cuda.device import CudaDevice
 from tests.device.drive import rows_of
 from tests.models import tiny_gguf
 
-USERS, CONTEXT = 10, 2 * SPLIT_SIZE
+USERS, CONTEXT = 10, 2 * Tuning().split
 #: A whole attention split, a whole page, and part of another.
-SHARED = np.random.default_rng(0).integers(256, size=SPLIT_SIZE + PAGE_SIZE + 7).tolist()
+SHARED = np.random.default_rng(0).integers(256, size=Tuning().split + PAGE_SIZE + 7).tolist()
 PARAMS = SamplingParams(temperature=1.5, top_k=0, top_p=1, min_p=0, max_tokens=4, ignore_eos=True)
 
 

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from monokernel.kernel.plan import make_plan
-from monokernel.limits import PAGE_SIZE, SPLIT_SIZE
+from monokernel.limits import PAGE_SIZE
 from monokernel.runtime.device import Row, Sampling
 from monokernel.runtime.reference import ReferenceDevice
-from tests.device.builds import poisoned, weights_of
+from tests.device.builds import QUICK_CUTS, poisoned, sharpened, weights_of
 from tests.device.drive import (
     RAGGED,
     assert_close,
@@ -29,11 +29,6 @@ from tests.device.drive import (
 slow = pytest.mark.slow
 
 
-def sharpened(weights):
-    """So that a lost split cannot hide in an average over hundreds of positions."""
-    return replace(weights, layers=tuple(replace(x, q_norm=2 * x.q_norm) for x in weights.layers))
-
-
 def q8(capacity):
     return replace(capacity, kv_type="q8")
 
@@ -49,24 +44,34 @@ def test_logits_match_across_splits(open_device, qwen3, context, start):
     assert_close(*(logits_of(device, tokens[start:], (1, 16, 7, 16), start=start) for device in devices))
 
 
-@pytest.mark.parametrize("model", ["qwen3", pytest.param("qwen2", marks=slow)])
-def test_a_row_alone_has_the_bits_that_it_has_in_a_prompt_at_any_number_of_splits(open_device, model):
-    """Alone, and with up to four splits, it may be merged by the output projection."""
-    device, tokens = open_device(weights_of(model), room(1, 544)), some_tokens(530)
+@pytest.mark.parametrize(
+    ("model", "form"),
+    [
+        ("qwen3", "default"),
+        pytest.param("qwen2", "default", marks=slow),
+        *(pytest.param("qwen3", cut, marks=slow) for cut in QUICK_CUTS),
+    ],
+)
+def test_a_row_alone_has_the_bits_that_it_has_in_a_prompt_at_any_number_of_splits(open_device, model, form):
+    """Alone, and with few splits, it may be merged by the output projection."""
+    device = open_device(weights_of(model), room(1, 1056), form)
+    few = max(512, 4 * device.plan.tuning.split)
+    tokens = some_tokens(few + 18)
     expected = logits_of(device, tokens)
-    for position in (0, 127, 128, 255, 300, 384, 511, 512, 529):
+    for position in (0, 127, 128, 255, 300, 384, few - 1, few, few + 17):
         assert_same_bits(device.logits([Row(0, position, tokens[position])]), expected[[position]])
 
 
 def grow_family(device):
     """Slots 0 to 6 share a first split, and 1, 3 and 4 a second and a page more. Returns their tokens."""
-    trunk, branch = some_tokens(SPLIT_SIZE), some_tokens(SPLIT_SIZE + PAGE_SIZE, seed=1)
-    sequences, own = [], 9
+    split = device.plan.tuning.split
+    trunk, branch = some_tokens(split), some_tokens(split + PAGE_SIZE, seed=1)
+    sequences, own = [], len(trunk + branch) // PAGE_SIZE
     for slot in range(8):
-        pages, tokens = [*range(9)], trunk + branch
-        kept = 0 if slot == 7 else 9 if slot in (1, 3, 4) else 4
+        pages, tokens = [*range(own)], trunk + branch
+        kept = 0 if slot == 7 else own if slot in (1, 3, 4) else split // PAGE_SIZE
         device.map_pages(slot, 0, [*pages[:kept], own + slot])
-        cached = 0 if slot in (0, 7) else SPLIT_SIZE if slot == 1 else kept * PAGE_SIZE
+        cached = 0 if slot in (0, 7) else split if slot == 1 else kept * PAGE_SIZE
         sequences.append(tokens[: kept * PAGE_SIZE] + some_tokens(slot % 3, seed=slot))
         for step in steps_of(rows_of(sequences[-1][cached:], slot, cached), [16]):
             run(device, step)
@@ -74,11 +79,17 @@ def grow_family(device):
 
 
 @pytest.mark.parametrize(
-    ("model", "kv_type"),
-    [("qwen3", "f16"), ("qwen3", "q8"), ("qwen2", "f16"), pytest.param("llama", "f16", marks=slow)],
+    ("model", "kv_type", "form"),
+    [
+        ("qwen3", "f16", "default"),
+        ("qwen3", "q8", "default"),
+        ("qwen2", "f16", "default"),
+        *(("qwen3", "f16", cut) for cut in QUICK_CUTS),
+        pytest.param("llama", "f16", "default", marks=slow),
+    ],
 )
-def test_rows_that_share_pages_have_the_bits_that_they_have_alone(open_device, model, kv_type):
-    device = open_device(weights_of(model), replace(room(8, 320), kv_type=kv_type))
+def test_rows_that_share_pages_have_the_bits_that_they_have_alone(open_device, model, kv_type, form):
+    device = open_device(weights_of(model), replace(room(8, 576), kv_type=kv_type), form)
     lengths = [len(tokens) for tokens in grow_family(device)]
     sizes = {4: 1, 0: 5, 7: 2, 3: 1, 6: 1, 1: 4, 2: 1, 5: 1}
     runs = [rows_of(some_tokens(size, seed=slot), slot, lengths[slot]) for slot, size in sizes.items()]

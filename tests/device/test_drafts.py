@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import pytest
 
-from monokernel.limits import SPLIT_SIZE
 from monokernel.runtime.device import Capacity, Row, Sampling
 from tests.device.drive import (
     assert_same_bits,
@@ -135,7 +134,8 @@ def test_drafts_take_only_the_rows_that_a_prompt_leaves_free(open_device, qwen3)
 
 def test_drafts_cross_a_split_behind_a_shared_prefix(open_device, qwen3):
     """Most of the KV is left at zero, which saves prefilling it."""
-    device, start = open_device(qwen3, Capacity(slots=2, max_context=288, pages=14)), 2 * SPLIT_SIZE - 3
+    device = open_device(qwen3, Capacity(slots=2, max_context=288, pages=14))
+    start = 2 * device.plan.tuning.split - 3
     for slot in (0, 1):
         device.map_pages(slot, 0, [*range(4), *range(4 + 5 * slot, 9 + 5 * slot)])
     prefill(device, some_tokens(16))

@@ -12,7 +12,7 @@ from monokernel.errors import MonokernelError
 from monokernel.kernel.formats import UNIT_BYTES, packed_bytes
 from monokernel.kernel.plan import make_plan
 from monokernel.kernel.tape import lay_out
-from monokernel.kernel.tuning import Tuning
+from monokernel.kernel.tuning import WARP_COUNTS, Tuning
 from monokernel.loader.encodings import MATRIX_TYPES
 from monokernel.loader.synthetic import Shape, outline_weights
 
@@ -51,7 +51,10 @@ def test_a_tuning_that_the_card_cannot_run_is_refused():
         make_plan(outline(), 70)
 
 
-@pytest.mark.parametrize("change", [{"chunk_bytes": 100}, {"depth": 0}, {"pass_tiles": 3}, {"kv_ahead": -1}])
+@pytest.mark.parametrize(
+    "change",
+    [{"chunk_bytes": 100}, {"depth": 0}, {"pass_tiles": 3}, {"kv_ahead": -1}, {"warps": 7}, {"split": 96}],
+)
 def test_a_tuning_that_breaks_a_rule_is_refused(change):
     with pytest.raises(MonokernelError, match="breaks the rule"):
         Tuning(**change)
@@ -60,14 +63,15 @@ def test_a_tuning_that_breaks_a_rule_is_refused(change):
 @given(
     blocks=st.integers(1, 170),
     pass_tiles=st.sampled_from([2, 4, 6, 8]),
+    warps=st.sampled_from(WARP_COUNTS),
     hidden=st.integers(1, 80),
     ffn=st.integers(1, 200),
     types=st.lists(st.sampled_from(["Q4_0", "Q5_1", "Q8_0", "F16"]), min_size=3, max_size=3),
 )
-def test_units_fill_the_tapes_without_gap_or_overlap(blocks, pass_tiles, hidden, ffn, types):
+def test_units_fill_the_tapes_without_gap_or_overlap(blocks, pass_tiles, warps, hidden, ffn, types):
     mix = dict(zip(["*", "blk.0.attn_k", "ffn_up"], types, strict=True))
     weights = outline(mix, hidden=32 * hidden, ffn=32 * ffn)
-    plan = make_plan(weights, 90, blocks=blocks, tuning=Tuning(pass_tiles=pass_tiles))
+    plan = make_plan(weights, 90, blocks=blocks, tuning=Tuning(pass_tiles=pass_tiles, warps=warps))
     tapes = lay_out(plan)
     starts = np.concatenate([places.ravel() for places in tapes.places])
     sizes = np.repeat([UNIT_BYTES[m.type] for m in plan.matrices], [places.size for places in tapes.places])

@@ -2,13 +2,21 @@
 
 import pytest
 
+from tests.device.builds import CUTS, QUICK_CUTS
 from tests.kernel.emulate import emulate, exercise
 
 slow = pytest.mark.slow
 
 
 @pytest.mark.parametrize(
-    ("form", "seed"), [("default", 1), ("default", 2), ("barriers-registers", 3), ("tagged-bulk", 4)]
+    ("form", "seed"),
+    [
+        ("default", 1),
+        ("default", 2),
+        ("barriers-registers", 3),
+        ("tagged-bulk", 4),
+        *(pytest.param(cut, 5, marks=() if cut in QUICK_CUTS else slow) for cut in CUTS),
+    ],
 )
 def test_no_race_on_sm_90(form, seed):
     exercise(f"--races --seed {seed}", "qwen3", form).assert_clean()
@@ -26,6 +34,9 @@ def test_no_race_on_sm_90(form, seed):
         ("sm_90", 4, "qwen3", "tagged-registers"),
         ("sm_90", 4, "qwen2", "default"),
         ("sm_90", 37, "qwen3", "default"),
+        ("sm_75", 3, "qwen2", "4-warps-split-256"),
+        ("sm_80", 5, "llama", "10-warps-split-64"),
+        ("sm_90", 37, "qwen2", "12-warps-split-256"),
     ],
 )
 def test_no_race_on_any_card_under_several_schedules(arch, sms, model, form):

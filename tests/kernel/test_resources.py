@@ -1,12 +1,14 @@
 """What ptxas makes of the kernel for real models' shapes."""
 
 import re
+from dataclasses import replace
 
 import pytest
 
 from monokernel.errors import MonokernelError
 from monokernel.kernel.compiler import ARCHITECTURES, compile_plans
 from monokernel.kernel.plan import make_plan
+from monokernel.kernel.tuning import SPLITS, WARP_COUNTS
 from monokernel.loader.model import load_model
 from tests.emulator.cards import ARCHITECTURES as CARDS
 from tests.kernel import sass
@@ -34,6 +36,14 @@ def test_nothing_spills_and_a_block_fits_each_sm(model, arch):
         assert (binary.stack_bytes, binary.spill_bytes) == (0, 0), f"the {rows}-row build"
         # An SM has four files of 16,384 registers. A warp's come from one of them, eight a thread at a time.
         assert -(-plan.threads // 128) * 32 * -(-binary.registers // 8) * 8 <= 16_384
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("knob", "values"), [("warps", WARP_COUNTS), ("split", SPLITS)])
+def test_no_count_of_warps_and_no_split_spills_for_the_targets(knob, values):
+    plan = plan_of("qwen3-1.7b:Q4_0", 90)
+    binaries = compile_plans([replace(plan, tuning=replace(plan.tuning, **{knob: x})) for x in values])
+    assert [(binary.stack_bytes, binary.spill_bytes) for binary in binaries] == [(0, 0)] * 2 * len(values)
 
 
 def disassemble(cubin):

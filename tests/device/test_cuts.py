@@ -1,0 +1,60 @@
+"""Every count of warps with every size of attention's split."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from monokernel.runtime.device import Row
+from monokernel.runtime.reference import ReferenceDevice
+from monokernel.runtime.sampling import sample
+from tests.device.builds import CUTS, QUICK_CUTS, poisoned, sharpened, weights_of, with_rows
+from tests.device.drive import (
+    RAGGED,
+    assert_close,
+    assert_same_bits,
+    logits_of,
+    map_all,
+    room,
+    run,
+    some_tokens,
+)
+from tests.device.test_sampler import mixed_rows
+
+slow = pytest.mark.slow
+EVERY_CUT = [pytest.param(cut, marks=() if cut in QUICK_CUTS else slow) for cut in CUTS]
+#: Heads of 64, q8 KV, and an input that is too long for the registers.
+OTHERS = [
+    ("qwen3", "q8", "6-warps-split-256"),
+    ("qwen2", "f16", "4-warps-split-64"),
+    ("qwen2", "q8", "12-warps-split-256"),
+    ("llama", "f16", "10-warps-split-256"),
+]
+
+
+@pytest.mark.parametrize(
+    ("model", "kv_type", "cut"),
+    [
+        *(pytest.param("qwen3", "f16", *cut.values, marks=cut.marks) for cut in EVERY_CUT),
+        *(pytest.param(*case, marks=slow) for case in OTHERS),
+    ],
+)
+def test_logits_match_across_splits_and_depend_on_no_other_row(open_device, model, kv_type, cut):
+    weights, tokens = weights_of(model), some_tokens(280)
+    weights, capacity = sharpened(weights) if model == "qwen3" else weights, room(1, len(tokens))
+    device = open_device(poisoned(weights, 0), capacity := replace(capacity, kv_type=kv_type), cut)
+    assert np.isnan(logits_of(device, [0] * 32, start=240)).all()
+    ours = logits_of(device, tokens)
+    assert_close(ours, logits_of(map_all(ReferenceDevice(weights, capacity)), tokens))
+    assert_same_bits(logits_of(device, tokens[240:], RAGGED, start=240), ours[240:])
+    for position in (0, 63, 64, 127, 128, 255, 256):
+        assert_same_bits(device.logits([Row(0, position, tokens[position])]), ours[[position]])
+
+
+@pytest.mark.parametrize("cut", EVERY_CUT)
+def test_each_draw_is_the_one_that_the_specification_makes(open_device, qwen3, cut):
+    """With ties, and with more candidates than a block has threads."""
+    weights, rows = replace(qwen3, head=with_rows(qwen3.head, np.arange(1001) % 700)), mixed_rows()
+    device = open_device(weights, room(len(rows), 32), cut)
+    (logits,) = device.logits(rows[:1])
+    assert run(device, rows) == [[sample(logits, row.sampling, 0) for row in rows]]
