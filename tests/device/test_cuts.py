@@ -41,8 +41,10 @@ OTHERS = [
 )
 def test_logits_match_across_splits_and_depend_on_no_other_row(open_device, model, kv_type, cut):
     weights, tokens = weights_of(model), some_tokens(280)
-    weights, capacity = sharpened(weights) if model == "qwen3" else weights, room(1, len(tokens))
-    device = open_device(poisoned(weights, 0), capacity := replace(capacity, kv_type=kv_type), cut)
+    # Sharp attention would magnify each q8 value that rounds the other way than the reference's.
+    weights = sharpened(weights) if (model, kv_type) == ("qwen3", "f16") else weights
+    capacity = replace(room(1, len(tokens)), kv_type=kv_type)
+    device = open_device(poisoned(weights, 0), capacity, cut)
     assert np.isnan(logits_of(device, [0] * 32, start=240)).all()
     ours = logits_of(device, tokens)
     assert_close(ours, logits_of(map_all(ReferenceDevice(weights, capacity)), tokens))
