@@ -48,6 +48,9 @@ class StandIn:
         self._steps, self._due = steps, perf_counter()
         return self
 
+    def extend(self, steps: int, mappings: object = ()) -> None:
+        self._steps += steps
+
     def prefill(self, slot: int, position: int, tokens: Sequence[int]) -> StandIn:
         return self.launch([], len(tokens) // MAX_ROWS)
 

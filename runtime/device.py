@@ -114,13 +114,17 @@ class Row:
     sampling: Sampling | None = None
 
 
+#: The arguments of `Device.map_pages`.
+PageRun = tuple[int, int, Sequence[int]]
+
+
 class Burst(Protocol):
-    """A launch in progress. It must be read to its end, or closed, before the device is used again."""
+    """Steps in progress. Read it to its end, or close it, before any use of the device but `extend`."""
 
     def read(self) -> list[int] | None:
         """Wait for the next step, and return a token for each sampling row, in row order.
 
-        Returns None once the launch has ended. A non-finite logit gives NON_FINITE for that row
+        Returns None once the burst has ended. A non-finite logit gives NON_FINITE for that row
         and ends the burst. A device fault raises MonokernelError.
         """
 
@@ -128,10 +132,10 @@ class Burst(Protocol):
         """The step that was just read, for each sampling row. None if no row drafts or wants logprobs."""
 
     def stop(self) -> None:
-        """Ask the launch to end within a step. Any thread may call this, at any time."""
+        """Ask the burst to end within a step. Any thread may call this, at any time."""
 
     def close(self) -> None:
-        """Stop, wait for the launch to end, and drop the steps that were not read."""
+        """Stop, wait for the burst to end, and drop the steps that were not read."""
 
 
 #: Stands for the token of a row whose logits were not all finite.
@@ -173,6 +177,14 @@ class Device(Protocol):
         A row that drafts may advance several positions in a step, in rows that are free: those short of
         NARROW_ROWS, or of MAX_ROWS in a launch that has more. It stays within its mapped pages and its
         `max_length`, and the burst ends early once it has no room there for a step.
+        """
+
+    def extend(self, steps: int, mappings: Sequence[PageRun] = ()) -> None:
+        """Add up to MAX_BURST steps to the burst in progress, as a launch that waits behind its newest one.
+
+        All its rows must sample, and some of that launch's steps must have been read, but not all. If the
+        burst ends early, the added steps never run. Either way the mappings hold from the end of that
+        launch, at the latest.
         """
 
     def prefill(self, slot: int, position: int, tokens: Sequence[int]) -> Burst:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from monokernel.kernel.plan import matrices_of
 from monokernel.limits import MAX_ROWS, NARROW_ROWS
 from monokernel.loader.weights import Layer, Matrix, Weights
-from monokernel.runtime.device import NON_FINITE, PAGE_SIZE, Burst, Capacity, Detail, Row, Sampling
+from monokernel.runtime.device import NON_FINITE, PAGE_SIZE, Burst, Capacity, Detail, PageRun, Row, Sampling
 from monokernel.runtime.drafting import Text, last_position, share_rows
 from monokernel.runtime.sampling import logprobs, sample
 
@@ -55,6 +55,7 @@ class ReferenceDevice:
         self._pages: dict[int, NDArray[np.floating]] = defaultdict(lambda: np.zeros(page_shape, kv_type))
         self._cached_end = [0] * capacity.slots
         self._texts: dict[int, Text] = {}
+        self._steps_left = 0
 
     def map_pages(self, slot: int, first: int, pages: Sequence[int]) -> None:
         self._page_table[slot, first : first + len(pages)] = pages
@@ -70,6 +71,11 @@ class ReferenceDevice:
         detailed = any(how.drafts or how.logprobs is not None for row in rows if (how := row.sampling))
         return _LazyBurst(self._run(rows, steps), detailed)
 
+    def extend(self, steps: int, mappings: Sequence[PageRun] = ()) -> None:
+        self._steps_left += steps
+        for slot, first, pages in mappings:
+            self.map_pages(slot, first, pages)
+
     def prefill(self, slot: int, position: int, tokens: Sequence[int]) -> Burst:
         rows = [Row(slot, at, token) for at, token in enumerate(tokens, position)]
         steps = (self._run(rows[first : first + MAX_ROWS], 1) for first in range(0, len(rows), MAX_ROWS))
@@ -84,7 +90,9 @@ class ReferenceDevice:
 
     def _run(self, rows: Sequence[Row], steps: int) -> Iterator[list[Detail]]:
         width = NARROW_ROWS if len(rows) <= NARROW_ROWS else MAX_ROWS
-        for _ in range(steps):
+        self._steps_left = steps
+        while self._steps_left:
+            self._steps_left -= 1
             runs = self._draft(rows, width - len(rows))
             every = [row for run in runs for row in run]
             x = self._forward(every)

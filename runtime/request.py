@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from monokernel.limits import MAX_ROWS
-from monokernel.runtime.device import Row, Sampling
+from monokernel.runtime.device import PageRun, Row, Sampling
 
 
 @dataclass(eq=False, slots=True)
@@ -81,13 +81,16 @@ class Launch(Generic[R]):
     """What to tell the device, the rows of a first step, and how many steps to run from them."""
 
     #: Arguments for `Device.map_pages`, and then for `Device.copy_page`, in order.
-    mappings: list[tuple[int, int, list[int]]] = field(default_factory=list)
+    mappings: list[PageRun] = field(default_factory=list)
     copies: list[tuple[int, int]] = field(default_factory=list)
     #: The requests that are new to their slots.
     joining: list[R] = field(default_factory=list)
 
     rows: list[Row] = field(default_factory=list)
+    #: With those of its extensions.
     steps: int = 1
+    #: After how many of them to ask for an extension, if at all.
+    extend_at: int | None = None
     #: The requests that get a token from each step, in row order.
     sampling: list[R] = field(default_factory=list)
     #: The other requests, each with the number of tokens evaluated once the step has run.

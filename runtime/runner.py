@@ -197,6 +197,12 @@ class Runner:
     def _read_step(self, burst: Burst) -> bool:
         """Deliver one step's tokens, and say whether the device is free for the next launch."""
         launch = self._launch
+        # The device is busy with the step, so this delays no token.
+        self._scheduler.record_some()
+        if self._steps_read == launch.extend_at and (
+            more := self._scheduler.extend(launch, self._steps_read)
+        ):
+            self._device.extend(*more)
         self._reading = True
         tokens = burst.read()
         self._reading = False
@@ -212,7 +218,6 @@ class Runner:
                 # A NaN spreads to the earlier positions of its step, whose KV others would reuse.
                 self._recover()
                 return not self._inbox
-            self._scheduler.record_some()
             # After the last step, launch again before the caller gets to look at its token.
             if self._steps_read < launch.steps:
                 return False

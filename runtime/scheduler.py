@@ -6,13 +6,15 @@ from collections import deque
 from typing import Generic
 
 from monokernel.limits import MAX_BURST, MAX_DRAFT, MAX_ROWS, PAGE_SIZE
-from monokernel.runtime.device import Capacity
+from monokernel.runtime.device import Capacity, PageRun
 from monokernel.runtime.pages import pages_for
 from monokernel.runtime.prefixes import PrefixCache, common_length
 from monokernel.runtime.request import Launch, R
 
-#: Positions mapped beyond the next burst's while there is room, since mapping synchronises the device.
+#: Positions mapped beyond the next burst's while there is room, so that few launches need a mapping.
 LOOKAHEAD = 256
+#: Steps before its end at which a burst is extended: time enough for the host, and seldom in vain.
+LEAD = 8
 
 
 class Scheduler(Generic[R]):
@@ -44,7 +46,7 @@ class Scheduler(Generic[R]):
         """Forget a request, whether it runs, waits or is already gone. What it evaluated stays cached.
 
         A launch in flight may go on writing to its pages. That is harmless: it writes only past the
-        evaluated positions, and no page is given out again before the next `plan`.
+        evaluated positions, and no page is given out again before the next `plan`, since `extend` declines.
         """
         if request in self.running:
             self._vacate(request)
@@ -60,7 +62,7 @@ class Scheduler(Generic[R]):
 
     def plan(self) -> Launch[R] | None:
         """The next launch, or None if there is no request. No launch may be in flight."""
-        while self.waiting and len(self.running) < self._capacity.slots and not self._full:
+        while self._admits():
             taken = {other.slot for other in self.running}
             self.waiting[0].slot = min(set(range(self._capacity.slots)) - taken)
             self.running.append(self.waiting.popleft())
@@ -73,21 +75,48 @@ class Scheduler(Generic[R]):
                 self._grow(request)
             elif not self._follows(request):
                 self._join(request, launch)
-        for request in self.running:
-            if request.mapped < len(request.pages):
-                launch.mappings.append((request.slot, request.mapped, request.pages[request.mapped :]))
-                request.mapped = len(request.pages)
+        launch.mappings = self._mappings()
         self._fill(launch)
         return launch
 
+    def extend(self, launch: Launch[R], done: int) -> tuple[int, list[PageRun]] | None:
+        """Arguments for `Device.extend` after `done` of a burst's steps, if nobody has left or can join.
+
+        The burst may still be reading a page that was exchanged for its twin. That may be given out here,
+        because its new holder writes to it only under these mappings, which replace it.
+        """
+        if launch.sampling != self.running or self._admits():
+            return None
+        ahead = launch.steps - done
+        for request in self.running:
+            if wanted := self._wanted(request, ahead):
+                request.pages += self.cache.allocate(wanted)
+        if (steps := self._burst_steps(ahead)) < 1:
+            return None
+        launch.steps += steps
+        launch.extend_at = launch.steps - min(LEAD, steps // 2)
+        return steps, self._mappings()
+
     def record_some(self) -> None:
-        """Tell the cache of one request's new full pages. Call it after each step, in or between launches.
+        """Tell the cache of one request's new full pages. Call it once a step, in or between launches.
 
         A step fills half a page at most, so this keeps up, and no step waits for every request's pages.
         """
         for request in self.running:
             if request.evaluated // PAGE_SIZE > request.recorded // PAGE_SIZE:
                 return self._record(request)
+
+    def _admits(self) -> bool:
+        return bool(self.waiting) and len(self.running) < self._capacity.slots and not self._full
+
+    def _mappings(self) -> list[PageRun]:
+        """The pages that the device does not know yet."""
+        mappings: list[PageRun] = []
+        for request in self.running:
+            if request.mapped < len(request.pages):
+                mappings.append((request.slot, request.mapped, request.pages[request.mapped :]))
+                request.mapped = len(request.pages)
+        return mappings
 
     def _follows(self, request: R) -> bool:
         """Whether to hold a newcomer back, because an older request is about to evaluate its prefix."""
@@ -125,12 +154,17 @@ class Scheduler(Generic[R]):
 
     def _grow(self, request: R) -> None:
         """Get the pages that the request's tokens need, and its share of those that a burst could use."""
+        if self._make_room(request) and (count := max(self._lacks(request), self._wanted(request))):
+            request.pages += self.cache.allocate(count)
+
+    def _wanted(self, request: R, ahead: int = 0) -> int:
+        """More pages, within the request's share, for a burst that begins `ahead` steps from now."""
         stride = 1 + MAX_DRAFT if request.sampling and request.sampling.drafts else 1
-        reach, held = len(request.tokens) + self._max_burst * stride, len(request.pages)
-        if held * PAGE_SIZE < min(reach, request.limit) and self._make_room(request):
-            wanted = pages_for(min(reach + LOOKAHEAD, request.limit)) - held
-            share = self.cache.available // len(self.running)
-            request.pages += self.cache.allocate(max(self._lacks(request), min(wanted, share)))
+        reach, held = len(request.tokens) + (ahead + self._max_burst) * stride, len(request.pages)
+        if held * PAGE_SIZE >= min(reach, request.limit):
+            return 0
+        wanted = pages_for(min(reach + LOOKAHEAD, request.limit)) - held
+        return min(wanted, self.cache.available // len(self.running))
 
     def _lacks(self, request: R) -> int:
         return pages_for(len(request.tokens)) - len(request.pages)
@@ -186,8 +220,13 @@ class Scheduler(Generic[R]):
             if len(pending) == 1:
                 launch.steps = self._prompt_steps(*prompts)
         elif len(launch.rows) == len(self.running):
-            room = (min(r.limit - 1, len(r.pages) * PAGE_SIZE) - r.evaluated for r in launch.sampling)
-            launch.steps = min(self._max_burst, *room)
+            launch.steps = self._burst_steps()
+            launch.extend_at = launch.steps - min(LEAD, launch.steps // 2)
+
+    def _burst_steps(self, ahead: int = 0) -> int:
+        """How many steps every request has room for, once `ahead` more have run."""
+        room = min(min(r.limit - 1, len(r.pages) * PAGE_SIZE) - r.evaluated for r in self.running)
+        return min(self._max_burst, room - ahead)
 
     def _prompt_steps(self, request: R) -> int:
         """A prompt that runs alone takes its full steps in a burst, until another request could join in."""

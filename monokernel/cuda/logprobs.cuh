@@ -102,6 +102,7 @@ INLINE void report_logprobs(const Launch& launch) {
 #pragma unroll 1
   for (int r = uniform_warp_id() * kBlocks + block_id(); r < step.rows; r += kWarps * kBlocks)
     if (args_of(launch, r).uses & kUsesLogprobs)
-      report_row(launch, r, launch.mailbox->logprobs[step.index][count_below(samplers, r)]);
+      report_row(launch, r,
+                 launch.mailbox->logprobs[launch.first_line + step.index][count_below(samplers, r)]);
   sync_block();  // the rows have been read, before the next step's replace them
 }

@@ -5,6 +5,7 @@
 
 extern "C" __global__ void __launch_bounds__(kThreads + 32 * kDepth, 1)
     monokernel(const __grid_constant__ Launch launch) {
+  if (is_called_off(launch)) return;
   begin_launch(launch);
   if (uniform_warp_id() >= kWarps) return feed_weights(launch);
 
@@ -24,7 +25,7 @@ extern "C" __global__ void __launch_bounds__(kThreads + 32 * kDepth, 1)
       hand_over(launch, layer);  project(launch, tape, Down{launch, layer});
       // clang-format on
     }
-    if (!launch.head) read_prompt_stop(launch);
+    if (!launch.head && launch.steps > 1) read_stop_request(launch);
     sync_grid(launch);  // hands over the head's input, and publishes this step's KV, tokens and marks
     if (launch.head) read_stop_request(launch), project(launch, tape, Head{launch});
     tape.end_step();

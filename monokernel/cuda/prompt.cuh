@@ -2,20 +2,12 @@
 #pragma once
 #include "sample.cuh"
 
-// One thread reads the host's stop request for the whole grid, and the step's only barrier spreads it. A
-// block can be a barrier ahead of another, so steps alternate between two words.
-INLINE void read_prompt_stop(const Launch& launch) {
-  if (block_id() == kBlocks - 1 && thread_id() == kThreads - 1 && launch.steps > 1)
-    launch.workspace->prompt_stop[shared().step.index % 2] =
-        load_from_host(&launch.mailbox->stop) == launch.id;
-}
-
 // Tells the host that the step is done, and moves the rows on to the next tokens. Returns whether there are
 // any.
 INLINE bool end_prompt_step(const Launch& launch) {
   Step& step = shared().step;
   const int index = step.index, row = thread_id();
-  const bool last = index + 1 == launch.steps || launch.workspace->prompt_stop[index % 2];
+  const bool last = index + 1 == launch.steps || stop_request(launch);
   if (block_id() == kBlocks - 1 && row == 0)
     send_to_host(launch, &launch.mailbox->tokens[index][0], last * kNewsLast);
   if (!last && row < step.rows)

@@ -7,9 +7,10 @@ constexpr int kThreads = kWarps * 32;  // those that compute; the feeder warps c
 struct Step {
   int index;  // within the launch
   int rows;
-  u32 epoch;     // counts steps across launches
-  u32 barriers;  // the grid barrier's counter after the last barrier passed
-  bool last;
+  u32 epoch;          // counts steps across launches
+  u32 barriers;       // the grid barrier's counter after the last barrier passed
+  bool last;          // of the launch
+  bool cut_short;     // and of the burst, whatever is queued
   int source[kRows];  // the launch argument that each row continues; a draft shares it with the row before
   int slot[kRows], position[kRows], token[kRows];
   int sampled[kRows];  // -1 for a non-finite logit

@@ -113,8 +113,8 @@ INLINE void draw_from_lists(const Launch& launch) {
   if (thread_id() < step.rows && draws(thread_id())) step.sampled[thread_id()] = work.drawn[thread_id()];
 }
 
-// Leaves each sampling row's token in step.sampled, and the host's request to stop in step.last, in every
-// block.
+// Leaves each sampling row's token in step.sampled, and the host's request to stop in step.cut_short, in
+// every block.
 INLINE void sample(const Launch& launch) {
   Step& step = shared().step;
   Workspace& work = *launch.workspace;
@@ -134,7 +134,7 @@ INLINE void sample(const Launch& launch) {
     work.listed[thread_id()] = 0, work.other_mass[thread_id()] = 0;
   sync_grid(launch);  // every block's cells are written, and the lists are empty
   stamp(launch, 0, kStageSample, kReceived);
-  if (thread_id() == kThreads - 1) step.last = work.stop;
+  if (thread_id() == kThreads - 1) step.cut_short = stop_request(launch);
 
   for (int r = uniform_warp_id(); r < step.rows; r += kWarps) {
     const u32 mode = args_of(launch, r).mode;

@@ -3,6 +3,12 @@
 #include "draft.cuh"
 #include "sample.cuh"
 
+// The host may queue a launch behind a running one, to *extend* its burst with no pause between them.
+INLINE bool extends(const Launch& launch) { return launch.id != launch.burst; }
+INLINE bool is_called_off(const Launch& launch) {
+  return __any_sync(kAllLanes, extends(launch) && !launch.workspace->sequel.runs);
+}
+
 // Every thread of the block calls this, the feeders too.
 INLINE void begin_launch(const Launch& launch) {
   Shared& s = shared();
@@ -15,12 +21,14 @@ INLINE void begin_launch(const Launch& launch) {
     if (row == 0) {
       const Counters counters = launch.workspace->counters;
       s.feed.landed = s.feed.finished = 0;
-      s.step.index = 0, s.step.rows = launch.n_rows;
+      s.step.index = 0, s.step.rows = launch.n_rows, s.step.cut_short = false;
       s.step.epoch = counters.epoch, s.step.barriers = counters.barriers;
     }
     if (row < launch.n_rows) {
       const RowArgs& args = launch.rows[row];
-      s.step.set(row, row, args.slot, args.position, args.token);
+      const Sequel& sequel = launch.workspace->sequel;
+      s.step.set(row, row, args.slot, extends(launch) ? sequel.position[row] : args.position,
+                 extends(launch) ? sequel.token[row] : args.token);
     }
   }
   __syncthreads();
@@ -31,12 +39,6 @@ INLINE void begin_step(const Launch& launch) {
   if (launch.uses & kUsesDrafts) draft(launch);
   if (launch.uses & kUsesHistory) record_tokens(launch);
   if (launch.uses & kUsesPenalties) mark_tokens(launch);
-}
-
-// One thread reads the host's stop request for the whole grid. Sampling's barrier spreads it.
-INLINE void read_stop_request(const Launch& launch) {
-  if (block_id() == kBlocks - 1 && thread_id() == kThreads - 1)
-    launch.workspace->stop = load_from_host(&launch.mailbox->stop) == launch.id;
 }
 
 INLINE bool ends_burst(const Launch& launch, int source, int token) {
@@ -74,29 +76,33 @@ INLINE bool end_step(const Launch& launch) {
         launch.rows[source].uses & kUsesDrafts && position >= launch.options[source].last_position;
 
     const u32 samplers = __ballot_sync(kAllLanes, samples), going_on = __ballot_sync(kAllLanes, goes_on);
-    const bool last =
-        index + 1 == launch.steps || __any_sync(kAllLanes, goes_on && (ends || full)) || step.last;
+    const bool cut_short = __any_sync(kAllLanes, goes_on && (ends || full)) || step.cut_short,
+               last = cut_short || index + 1 == launch.steps;
     // With no sampling row, one word says "done".
     if (block_id() == kBlocks - 1 && (samplers ? samples : lane_id() == 0))
-      send_to_host(
-          launch, &launch.mailbox->tokens[index][count_below(samplers, row)],
-          (token + 1 & kNewsToken) | last * kNewsLast | drafted * kNewsDrafted | confirms * kNewsConfirmed);
+      send_to_host(launch, &launch.mailbox->tokens[launch.first_line + index][count_below(samplers, row)],
+                   (token + 1 & kNewsToken) | last * kNewsLast | cut_short * kNewsCutShort |
+                       drafted * kNewsDrafted | confirms * kNewsConfirmed);
 
     __syncwarp();  // the old rows have been read
     if (goes_on) step.set(count_below(going_on, row), source, slot, position + 1, token);
     if (lane_id() == 0) {
       ++step.index, ++step.epoch;
-      step.rows = __popc(going_on), step.last = last;
+      step.rows = __popc(going_on), step.last = last, step.cut_short = cut_short;
     }
   }
   sync_block();
   return !step.last;
 }
 
-// Every block read the counters before the step's grid barrier, so one may now write them.
+// Every block read the counters and the sequel before the step's grid barrier, so one may now write them.
 INLINE void end_launch(const Launch& launch) {
-  if (thread_id()) return;
   const Step& step = shared().step;
-  store_release_shared(&shared().feed.finished, 1);
-  if (block_id() == 0) launch.workspace->counters = {step.epoch, step.barriers};
+  Workspace& work = *launch.workspace;
+  const u32 row = thread_id();
+  if (row == 0) store_release_shared(&shared().feed.finished, 1);
+  if (block_id()) return;
+  if (row == 0) work.counters = {step.epoch, step.barriers}, work.sequel.runs = !step.cut_short;
+  if (row < step.rows)
+    work.sequel.position[row] = step.position[row], work.sequel.token[row] = step.token[row];
 }

@@ -30,6 +30,15 @@ INLINE void sync_grid(const Launch& launch) {
   sync_block();  // and its later ones after the acquire
 }
 
+// One thread reads the host's request to stop for the whole grid, and the next grid barrier spreads it. A
+// step of a prompt has only that barrier, and a block can be a barrier ahead of another, so steps alternate
+// between two words.
+INLINE u32& stop_request(const Launch& launch) { return launch.workspace->stop[shared().step.index % 2]; }
+INLINE void read_stop_request(const Launch& launch) {
+  if (block_id() == kBlocks - 1 && thread_id() == kThreads - 1)
+    stop_request(launch) = load_from_host(&launch.mailbox->stop) == launch.burst;
+}
+
 // Phases (handover.cuh) must end a step as they began it, so an odd last layer does without them, like the
 // head.
 constexpr int kPhasedLayers = kLayers / 2 * 2;

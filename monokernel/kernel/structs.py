@@ -41,9 +41,11 @@ class News(IntEnum):
     NEWS_TOKEN = 2**24 - 1
     #: The launch ends with this step.
     NEWS_LAST = 2**24
+    #: So does the burst: a launch that was queued to extend it does nothing.
+    NEWS_CUT_SHORT = 2**25
     #: The next row is a draft of this token, and it is the right one.
-    NEWS_DRAFTED = 2**25
-    NEWS_CONFIRMED = 2**26
+    NEWS_DRAFTED = 2**26
+    NEWS_CONFIRMED = 2**27
 
 
 _SCALARS = {"int": "i4", "u32": "u4", "u64": "u8", "float": "f4", "uint2": "2u4", "uint4": "4u4"}
@@ -149,14 +151,17 @@ SHARING = Struct(
 TAPE_SPAN = Struct("TapeSpan", "u64 start", "u64 layer_bytes", "u64 bytes")
 #: What one launch leaves for the next.
 COUNTERS = Struct("Counters", "u32 epoch", "u32 barriers")
-#: In mapped host memory. The host writes `stop`, a launch's id, and `prompt`; the kernel writes the rest.
+#: And for one that extends its burst: whether that goes on, and from which rows.
+SEQUEL = Struct("Sequel", "u32 runs", f"int position[{MAX_ROWS}]", f"int token[{MAX_ROWS}]")
+#: In mapped host memory. The host writes `stop`, a burst's id, and `prompt`; the kernel writes the rest, a
+#: line for each step. The launches of a burst take turns with the two halves of the lines.
 MAILBOX = Struct(
     "Mailbox",
     "u64 stuck",
     "u32 stop",
     f"u32 prompt[{MAX_BURST}][{MAX_ROWS}]",
-    f"u64 tokens[{MAX_BURST}][{MAX_ROWS}]",
-    f"u64 logprobs[{MAX_BURST}][{MAX_ROWS}][{1 + MAX_TOP_LOGPROBS}][2]",
+    f"u64 tokens[{2 * MAX_BURST}][{MAX_ROWS}]",
+    f"u64 logprobs[{2 * MAX_BURST}][{MAX_ROWS}][{1 + MAX_TOP_LOGPROBS}][2]",
     spread=True,
 )
 LAUNCH = Struct(
@@ -185,6 +190,8 @@ LAUNCH = Struct(
     "u32 poll_limit",
     f"int end_tokens[{MAX_END_TOKENS}]",
     "u32 id",
+    "u32 burst",  # The id of its burst's first launch.
+    "int first_line",
     "int n_rows",
     "int steps",
     "u32 head",
@@ -229,8 +236,8 @@ def workspace_structs(plan: Plan) -> tuple[Struct, Struct]:
         "Workspace",
         "u32 barrier",
         "Counters counters",
-        "u32 stop",
-        "u32 prompt_stop[2]",
+        "Sequel sequel",
+        "u32 stop[2]",
         "Stream streams[2]",
         f"uint4 attended[{padded(c.n_heads * c.head_dim) // 8}]",
         f"uint4 gated[{padded(c.ffn) // 8}]",
@@ -246,7 +253,7 @@ def workspace_structs(plan: Plan) -> tuple[Struct, Struct]:
         f"Share shares[{MAX_ROWS}][{plan.blocks}]",
         f"u64 matches[{MAX_ROWS}]",
         f"uint2 candidates[{MAX_ROWS}][{vocab}]",
-        uses=[COUNTERS, MARK, SHARE, stream],
+        uses=[COUNTERS, SEQUEL, MARK, SHARE, stream],
         spread=True,
     )
 
@@ -263,6 +270,7 @@ def declarations(plan: Plan) -> list[str]:
         SHARING,
         TAPE_SPAN,
         COUNTERS,
+        SEQUEL,
         MAILBOX,
         *workspace_structs(plan),
         trace_struct(plan),

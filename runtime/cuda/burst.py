@@ -10,14 +10,14 @@ from collections.abc import Sequence
 
 from monokernel.errors import MonokernelError
 from monokernel.kernel.structs import MAILBOX, News, Uses, Wait
-from monokernel.limits import MAX_ROWS, MAX_TOP_LOGPROBS
+from monokernel.limits import MAX_BURST, MAX_ROWS, MAX_TOP_LOGPROBS
 from monokernel.runtime.cuda.driver import DriverError, Gpu
 from monokernel.runtime.device import Detail, Logprobs, Sampling
 
 _STOP, _PROMPT = (MAILBOX.offset(field) // 4 for field in ("stop", "prompt"))
 _STUCK, _TOKENS, _LOGPROBS = (MAILBOX.offset(field) // 8 for field in ("stuck", "tokens", "logprobs"))
 _REPORT_WORDS = 2 * (1 + MAX_TOP_LOGPROBS)
-_TOKEN, _LAST, _DRAFTED, _CONFIRMED = map(int, News)
+_TOKEN, _LAST, _CUT_SHORT, _DRAFTED, _CONFIRMED = map(int, News)
 _DETAILED = Uses.USES_DRAFTS | Uses.USES_LOGPROBS
 #: Polls between two looks at the stream, since a kernel that faults writes no token.
 _POLLS = 4096
@@ -31,8 +31,8 @@ class Mailbox:
         view, self.address = gpu.allocate_mapped(MAILBOX.dtype.itemsize)
         self.words, self._flags = view.cast("Q"), view.cast("I")
 
-    def request_stop(self, launch_id: int) -> None:
-        self._flags[_STOP] = launch_id
+    def request_stop(self, burst_id: int) -> None:
+        self._flags[_STOP] = burst_id
 
     def write_prompt(self, tokens: Sequence[int]) -> None:
         self._flags[_PROMPT : _PROMPT + len(tokens)] = memoryview(array("I", tokens))
@@ -70,58 +70,75 @@ class Mailbox:
 
 
 class CudaBurst:
+    """Its id is that of its first launch."""
+
     def __init__(
         self, mailbox: Mailbox, launch_id: int, samplers: Sequence[Sampling], uses: int, vocab: int
     ) -> None:
         self._mailbox, self._id, self._samplers, self._vocab = mailbox, launch_id, samplers, vocab
         self._detailed = bool(uses & _DETAILED)
         self._details: list[Detail] | None = None
-        self._step = 0
-        self._ended = False
+        #: Each is a launch's id and a line of the mailbox: the newest launch's first, and the next to read.
+        self._newest = (launch_id, 0)
+        self._next: tuple[int, int] | None = self._newest
+
+    def free_line(self) -> int | None:
+        """The first line for a launch that would extend the burst. None if that has ended."""
+        if self._next is None:
+            return None
+        if self._next[0] != self._newest[0] or self._next == self._newest:
+            raise ValueError("A burst cannot be extended until a step of its newest launch has been read.")
+        return MAX_BURST - self._newest[1]
+
+    def extend(self, launch_id: int, first_line: int) -> None:
+        self._newest = (launch_id, first_line)
 
     def read(self) -> list[int] | None:
-        if self._ended:
+        if self._next is None:
             return None
-        first, wait, count = _TOKENS + self._step * MAX_ROWS, self._mailbox.wait, len(self._samplers)
+        launch, line = self._next
+        first, wait, count = _TOKENS + line * MAX_ROWS, self._mailbox.wait, len(self._samplers)
         try:
-            last = bool(wait(first, self._id) & _LAST)
+            news = wait(first, launch)
             if self._detailed:
-                self._details = self._read_details()
+                self._details = self._read_details(launch, line * MAX_ROWS)
                 tokens = [detail.tokens[0] for detail in self._details]
             else:
-                tokens = [(wait(index, self._id) & _TOKEN) - 1 for index in range(first, first + count)]
+                tokens = [(wait(index, launch) & _TOKEN) - 1 for index in range(first, first + count)]
         except MonokernelError:
-            self._ended = True
+            self._next = None
             raise
-        self._ended = last
-        self._step += 1
+        if not news & _LAST:
+            self._next = (launch, line + 1)
+        else:
+            self._next = None if news & _CUT_SHORT or launch == self._newest[0] else self._newest
         return tokens
 
     def details(self) -> list[Detail] | None:
         return self._details
 
-    def _read_details(self) -> list[Detail]:
+    def _read_details(self, launch: int, row: int) -> list[Detail]:
         """Each sampling row's word is followed by one for each of its drafts."""
-        details, row, wait = [], self._step * MAX_ROWS, self._mailbox.wait
+        details, wait = [], self._mailbox.wait
         for sampling in self._samplers:
-            words = [wait(_TOKENS + row, self._id)]
+            words = [wait(_TOKENS + row, launch)]
             while words[-1] & _DRAFTED:
-                words.append(wait(_TOKENS + row + len(words), self._id))
+                words.append(wait(_TOKENS + row + len(words), launch))
             kept = 1 + next(index for index, word in enumerate(words) if not word & _CONFIRMED)
             tokens, top = [(word & _TOKEN) - 1 for word in words[:kept]], sampling.logprobs
-            reports = None if top is None else [self._read_report(row + i, top) for i in range(kept)]
+            reports = None if top is None else [self._read_report(launch, row + i, top) for i in range(kept)]
             details.append(Detail(tokens, len(words) - 1, reports))
             row += len(words)
         return details
 
-    def _read_report(self, row: int, top: int) -> Logprobs:
+    def _read_report(self, launch: int, row: int, top: int) -> Logprobs:
         first, entries = _LOGPROBS + row * _REPORT_WORDS, 1 + min(top, self._vocab)
-        words = [self._mailbox.wait(index, self._id) for index in range(first, first + 2 * entries)]
+        words = [self._mailbox.wait(index, launch) for index in range(first, first + 2 * entries)]
         (token, logprob), *likeliest = struct.iter_unpack("<i4xf4x", struct.pack(f"<{len(words)}Q", *words))
         return Logprobs(token, logprob, tuple(likeliest))
 
     def stop(self) -> None:
-        if not self._ended:
+        if self._next is not None:
             try:  # noqa: SIM105
                 self._mailbox.request_stop(self._id)
             except ValueError:  # The device has been closed.

@@ -25,7 +25,8 @@ from monokernel.runtime.cuda.driver import Gpu
 from monokernel.runtime.cuda.page_table import PageTable
 from monokernel.runtime.cuda.rows import Requests, row_args, uses_of
 from monokernel.runtime.cuda.upload import staging_bytes, upload_weights
-from monokernel.runtime.device import Capacity, Row, Sampling
+from monokernel.runtime.device import Capacity, PageRun, Row, Sampling
+from monokernel.runtime.drafting import last_position
 
 #: Polls after which a wait in the kernel gives up: seconds at the least.
 POLL_LIMIT = 2**25
@@ -73,10 +74,10 @@ class CudaDevice:
             raise MonokernelError(f"The {gpu.name} cannot hold a block of the kernel on each of its SMs.")
 
         self._workspace = workspace_structs(plan)[1]
-        self._pages = PageTable(capacity.slots, capacity.max_context, plan.tuning.split)
+        self._pages = PageTable(gpu, capacity.slots, capacity.max_context, plan.tuning.split)
         self._mailbox = Mailbox(gpu)
         self._addresses = upload_weights(gpu, weights, plan, tapes, capacity.max_context) | {
-            "page_table": gpu.upload(self._pages.entries),
+            "page_table": self._pages.address,
             "kv": gpu.allocate(self.capacity.pages * plan.kv_page_bytes),
             "partials": gpu.allocate(memory.partials_bytes(plan, capacity.max_context)),
             "workspace": gpu.allocate(self._workspace.dtype.itemsize),
@@ -98,6 +99,9 @@ class CudaDevice:
         arguments["end_tokens"] = [*end_tokens, *[-1] * MAX_END_TOKENS][:MAX_END_TOKENS]
         self._row_arguments, self._arguments_address = arguments["rows"], arguments.ctypes.data
         self._launch_id = 0
+        #: The rows that the burst in progress began with, and the steps of all its launches.
+        self._rows: Sequence[Row] = ()
+        self._steps = 0
 
     def reset_counters(self, barriers: int = 0) -> None:
         """Clear all that blocks hand to each other, and start the grid barrier's counter at `barriers`."""
@@ -118,9 +122,7 @@ class CudaDevice:
     def map_pages(self, slot: int, first: int, pages: Sequence[int]) -> None:
         self._check_pages(pages)
         self._finish()
-        offset, entries = self._pages.map(slot, first, pages)
-        if pages:
-            self.gpu.write(self._addresses["page_table"] + offset, entries)
+        self._pages.map(slot, first, pages)
 
     def copy_page(self, source: int, target: int) -> None:
         self._check_pages([source, target])
@@ -141,6 +143,28 @@ class CudaDevice:
     def launch(self, rows: Sequence[Row], steps: int = 1) -> CudaBurst:
         samplers = [row.sampling for row in rows if row.sampling]
         return self._launch(rows, steps if samplers else 1, samplers, head=bool(samplers))
+
+    def extend(self, steps: int, mappings: Sequence[PageRun] = ()) -> None:
+        if not (self._burst and 0 < steps <= MAX_BURST and all(row.sampling for row in self._rows)):
+            raise ValueError(f"There is no burst of sampling rows that {steps} steps could extend.")
+        line = self._burst.free_line()
+        for slot, first, pages in mappings:
+            self._check_pages(pages)
+            self._pages.map(slot, first, pages)
+        if line is None:
+            return
+        # A row that drafts may be further on. Only the kernel knows, and it bounds that row itself.
+        rows = [Row(row.slot, row.position + self._steps, row.token, row.sampling) for row in self._rows]
+        for index, row in enumerate(rows):
+            self._check_row(row, steps)
+            if row.sampling and row.sampling.drafts:
+                last = last_position(row.sampling, self._cached_end(row.slot))
+                self._arguments["options"]["last_position"][index] = last
+        self.gpu.make_current()
+        self._arguments["id"], self._arguments["first_line"] = self._new_launch_id(), line
+        self._enqueue(rows, steps)
+        self._burst.extend(self._launch_id, line)
+        self._steps += steps
 
     def prefill(self, slot: int, position: int, tokens: Sequence[int]) -> CudaBurst:
         steps, rest = divmod(len(tokens), MAX_ROWS)
@@ -191,43 +215,58 @@ class CudaDevice:
             raise ValueError(f"A launch cannot have {len(rows)} rows and {steps} steps.")
         self._finish()
         assert self._mailbox is not None
-        self._layers_run += steps * self.plan.config.n_layers
         if self._layers_run > _LAYERS_BETWEEN_CLEARS:
             self.reset_counters()
 
-        uses = self._encode(rows, steps)
-        self._arguments["sharing"] = self._pages.sharing(rows)
-        self._launch_id = self._launch_id % (2**31 - 1) + 1
-        arguments = self._arguments
-        arguments["id"], arguments["n_rows"], arguments["steps"] = self._launch_id, len(rows), steps
+        uses, arguments = self._encode(rows, steps), self._arguments
+        arguments["id"] = arguments["burst"] = self._new_launch_id()
+        arguments["first_line"], arguments["n_rows"] = 0, len(rows)
         arguments["head"], arguments["uses"] = head, uses
-        kernel = self._kernels[len(rows) > NARROW_ROWS]
-        kernel.launch(self.plan.blocks, self._arguments_address, cooperative=True)
+        self._enqueue(rows, steps)
+        self._rows, self._steps = tuple(rows), steps
         self._burst = CudaBurst(self._mailbox, self._launch_id, samplers, uses, self.plan.config.vocab)
         return self._burst
+
+    def _new_launch_id(self) -> int:
+        self._launch_id = self._launch_id % (2**31 - 1) + 1
+        return self._launch_id
+
+    def _enqueue(self, rows: Sequence[Row], steps: int) -> None:
+        self._layers_run += steps * self.plan.config.n_layers
+        self._arguments["sharing"], self._arguments["steps"] = self._pages.sharing(rows), steps
+        self._pages.send()
+        kernel = self._kernels[len(rows) > NARROW_ROWS]
+        kernel.launch(self.plan.blocks, self._arguments_address, cooperative=True)
 
     def _cached_end(self, slot: int) -> int:
         """The position at which the slot's mapped pages end. 0 for a slot that does not exist."""
         mapped = self._pages.mapped[slot] if 0 <= slot < self.capacity.slots else 0
         return min(mapped * PAGE_SIZE, self.capacity.max_context)
 
+    def _check_row(self, row: Row, steps: int) -> None:
+        """The kernel checks no index, so this does. But the kernel bounds a row that drafts."""
+        end = row.position + (steps if row.sampling and not row.sampling.drafts else 1)
+        if not (
+            0 <= row.position < end <= self._cached_end(row.slot) and 0 <= row.token < self.plan.config.vocab
+        ):
+            raise ValueError(f"{row} with {steps} steps is outside the vocabulary or the mapped pages.")
+
     def _encode(self, rows: Sequence[Row], steps: int) -> int:
-        """Writes the rows' arguments and returns what they use. The kernel checks no index, so this does."""
+        """Writes the rows' arguments and returns what they use."""
         vocab, encoded, all_uses = self.plan.config.vocab, [], 0
         slots: set[int] = set()
         for index, row in enumerate(rows):
-            s, cached_end = row.sampling, self._cached_end(row.slot)
-            end = row.position + (steps if s and not s.drafts else 1)  # The kernel bounds a row that drafts.
-            if not (0 <= row.position < end <= cached_end and 0 <= row.token < vocab):
-                raise ValueError(f"{row} with {steps} steps is outside the vocabulary or the mapped pages.")
+            self._check_row(row, steps)
             if row.slot in slots:
                 before = rows[index - 1]
                 if before.slot != row.slot or before.position + 1 != row.position or before.sampling:
                     raise ValueError(f"A launch cannot have {row} after {before}.")
             slots.add(row.slot)
-            uses = uses_of(s, vocab) if s else 0
+            uses = uses_of(s, vocab) if (s := row.sampling) else 0
             if s and uses & ~Uses.USES_FILTER:
-                self._arguments["options"][index] = self._requests.options(row.slot, s, cached_end)
+                self._arguments["options"][index] = self._requests.options(
+                    row.slot, s, self._cached_end(row.slot)
+                )
             encoded.append(row_args(row, uses, vocab))
             all_uses |= uses
         self._row_arguments[: len(rows)] = encoded

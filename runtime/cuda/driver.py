@@ -159,8 +159,12 @@ class Gpu:
     def write(self, address: int, array: NDArray[Any]) -> None:
         """In stream order. It waits, because the driver may read the array at any time until then."""
         array = np.ascontiguousarray(array)
-        call(self._cu.cuMemcpyHtoDAsync, address, array.ctypes.data, array.nbytes, self.stream)
+        self.write_later(address, array)
         self.synchronize()
+
+    def write_later(self, address: int, array: NDArray[Any]) -> None:
+        """With an array in `allocate_mapped` memory this never waits, and the array is read in its turn."""
+        call(self._cu.cuMemcpyHtoDAsync, address, array.ctypes.data, array.nbytes, self.stream)
 
     def copy(self, target: int, source: int, size: int) -> None:
         call(self._cu.cuMemcpyDtoDAsync, target, source, size, self.stream)

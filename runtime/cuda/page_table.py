@@ -1,4 +1,4 @@
-"""The host's copy of the page table, from which it sees what the rows of a launch share."""
+"""The page table. From its own copy the host sees what the rows of a launch share."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from monokernel.kernel.formats import ceil_div
 from monokernel.kernel.structs import SHARING
 from monokernel.limits import PAGE_SIZE
+from monokernel.runtime.cuda.driver import Gpu
 from monokernel.runtime.device import Row
 
 _NOTHING_SHARED = np.zeros((), SHARING.dtype)
@@ -18,33 +19,43 @@ _NOTHING_SHARED = np.zeros((), SHARING.dtype)
 class PageTable:
     """Its work depends on the pages that change and on the number of slots, never on a context's length."""
 
-    def __init__(self, slots: int, max_context: int, split: int) -> None:
+    def __init__(self, gpu: Gpu, slots: int, max_context: int, split: int) -> None:
         self._split, self._split_pages = split, split // PAGE_SIZE
         self._limit = ceil_div(max_context, PAGE_SIZE)
         #: The kernel loads a split's entries together.
         self.width = ceil_div(max_context, split) * self._split_pages
-        self.entries = np.zeros((slots, self.width), np.uint32)
+        self._flat = np.frombuffer(gpu.allocate_mapped(4 * slots * self.width)[0], np.uint32)
+        self._entries = self._flat.reshape(slots, self.width)
+        self._gpu, self.address = gpu, gpu.upload(self._flat)
+        #: The ends of each run of entries that the GPU has not been sent.
+        self._unsent: list[int] = []
         self.mapped = [0] * slots
         #: For each pair of slots, how many of their first pages are the same.
         self._common = [[0] * slots for _ in range(slots)]
         self._any_shared = False
         self._last: tuple[object, NDArray[np.void]] = (None, _NOTHING_SHARED)
 
-    def map(self, slot: int, first: int, pages: Sequence[int]) -> tuple[int, NDArray[np.uint32]]:
-        """Returns the changed entries' offset in bytes, and those entries."""
+    def map(self, slot: int, first: int, pages: Sequence[int]) -> None:
+        """The last `send` is read in stream order. No launch that needs it may be waiting to begin."""
         if not (0 <= slot < len(self.mapped) and 0 <= first <= self.mapped[slot]):
             raise ValueError(f"Slot {slot} has no page index {first}.")
         if (end := first + len(pages)) > self._limit:
             raise ValueError(f"The pages {pages} do not fit in a slot's {self._limit}, from index {first}.")
-        self.entries[slot, first:end], self.mapped[slot] = pages, end
+        self._unsent += slot * self.width + first, slot * self.width + end
+        self._entries[slot, first:end], self.mapped[slot] = pages, end
         for other, mapped in enumerate(self.mapped):
             if other != slot and self._common[slot][other] >= first:
-                same = np.equal(*self.entries[[slot, other], first : min(end, mapped)])
+                same = np.equal(*self._entries[[slot, other], first : min(end, mapped)])
                 common = first + (len(same) if same.all() else int(same.argmin()))
                 self._common[slot][other] = self._common[other][slot] = common
                 self._last = (None, _NOTHING_SHARED)
         self._any_shared = max(map(max, self._common)) >= self._split_pages
-        return 4 * (slot * self.width + first), self.entries[slot, first:end]
+
+    def send(self) -> None:
+        """Queues one copy of all that has changed, and does not wait for it."""
+        if self._unsent and (begin := min(self._unsent)) < (end := max(self._unsent)):
+            self._gpu.write_later(self.address + 4 * begin, self._flat[begin:end])
+        self._unsent.clear()
 
     def sharing(self, rows: Sequence[Row]) -> NDArray[np.void]:
         """A Sharing struct. Only splits that lie wholly before a slot's rows count as shared."""

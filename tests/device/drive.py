@@ -1,7 +1,7 @@
 """Ways to run either device, and to compare the two."""
 
 from dataclasses import replace
-from itertools import cycle
+from itertools import accumulate, cycle
 
 import numpy as np
 
@@ -58,6 +58,16 @@ def logits_of(device, tokens, sizes=(MAX_ROWS,), slot=0, start=0):
 def run(device, rows, steps=1):
     """The tokens of a whole burst, as [step][sampling row]."""
     return list(iter(device.launch(rows, steps).read, None))
+
+
+def extended(device, rows, lengths, mappings=()):
+    """A burst of a launch for each length, each queued as early as it may be. Yields each step's results."""
+    burst, queued = device.launch(rows, lengths[0]), list(lengths[1:])
+    beginnings = set(accumulate([0, *lengths]))
+    for step, tokens in enumerate(iter(burst.read, None)):
+        if queued and step in beginnings:
+            device.extend(queued.pop(0), mappings)
+        yield tokens, burst.details()
 
 
 def detailed(device, rows, steps=1):

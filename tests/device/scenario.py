@@ -8,6 +8,7 @@ from tests.device.drive import (
     assert_close,
     assert_reports,
     detailed,
+    extended,
     reference,
     room,
     rows_of,
@@ -85,10 +86,11 @@ def take_every_path(open_device, weights):
 
     take_the_options(device)
 
-    # A burst that crosses into a new page, and one that ends early while the feeders are ahead.
+    # A burst into a new page, whole and in two launches, and one that ends while the feeders are ahead.
     whole = run(device, [Row(0, 30, 5, SAMPLINGS[1])], 4)
     assert len(whole) == 4
+    assert [tokens for tokens, _ in extended(device, [Row(0, 30, 5, SAMPLINGS[1])], [2, 2])] == whole
     rows = [Row(0, 0, 5, SAMPLINGS[1])]
     whole = run(device, rows, 2)
     take_shared_splits(other := open_device(capacity, whole[1]), reference(weights, capacity))
-    assert run(other, rows, 40) == whole
+    assert [tokens for tokens, _ in extended(other, rows, [40, 2])] == whole

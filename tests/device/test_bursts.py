@@ -1,4 +1,4 @@
-"""How a launch ends: at its bound, at an end token, on request, on a non-finite logit, or by giving up."""
+"""How a burst ends: at its bound, at an end token, on request, on a non-finite logit, or by giving up."""
 
 import os
 import subprocess

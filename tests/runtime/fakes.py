@@ -2,6 +2,7 @@
 
 import threading
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 
@@ -27,8 +28,9 @@ def continuation(prompt, count):
 class ChecksumDevice:
     """Stores tokens as its KV, and asserts every rule of the Device interface.
 
-    With `runs_ahead` a whole burst is computed at launch, as by a GPU that outruns its reader. A row that
-    drafts guesses from its prediction, and leaves its wrong guesses in the KV.
+    With `runs_ahead` a whole launch is computed at once, as by a GPU that outruns its reader. A row that
+    drafts guesses from its prediction, and leaves its wrong guesses in the KV. An extension's mappings take
+    effect as late as they may.
     """
 
     name = "cpu"
@@ -36,6 +38,8 @@ class ChecksumDevice:
     def __init__(self, slots=4, max_context=128, pages=None, end_tokens=(), runs_ahead=False):
         self.capacity = Capacity(slots, max_context, pages or slots * pages_for(max_context))
         self.launches = []
+        #: For each extension, how many steps its burst had read, and how many it added.
+        self.extensions = []
         self.steps_run = self.rows_run = self.mappings = self.copies = 0
         self.before_write = lambda page, offset: None
         self.before_step = lambda: None
@@ -48,9 +52,15 @@ class ChecksumDevice:
         #: For each (page, offset), its token and a hash of the whole sequence up to it.
         self._kv = {}
         self._histories = {}
+        self._late_mappings = []
+        #: The rows from which an extension would go on.
+        self._sequel = None
 
     def map_pages(self, slot, first, pages):
         self._check_idle()
+        self._map(slot, first, pages)
+
+    def _map(self, slot, first, pages):
         assert all(0 <= page < self.capacity.pages for page in pages)
         assert first <= len(self._tables[slot])
         self.mappings += 1
@@ -70,7 +80,25 @@ class ChecksumDevice:
         self._check_idle()
         assert 1 <= steps <= MAX_BURST
         self.launches.append((list(rows), steps))
-        return self._start(self._run(rows, steps))
+        return self._start(self._run(rows, steps), steps)
+
+    def extend(self, steps, mappings=()):
+        burst = self.burst
+        assert 1 <= steps <= MAX_BURST and all(row.sampling for row in self.launches[-1][0])
+        assert burst.steps_read - 1 in burst.newest[:-1] and not burst.ended
+        self.extensions.append((burst.steps_read, steps))
+        self._late_mappings += mappings
+
+        def run():
+            self._map_late()
+            if self._sequel and not burst.stopped:
+                yield from self._run(self._sequel, steps)
+
+        burst.add(run(), steps)
+
+    def _map_late(self):
+        while self._late_mappings:
+            self._map(*self._late_mappings.pop(0))
 
     def prefill(self, slot, position, tokens):
         self._check_idle()
@@ -78,10 +106,12 @@ class ChecksumDevice:
         rows = [Row(slot, at, token) for at, token in enumerate(tokens, position)]
         self.launches.append((rows, len(rows) // MAX_ROWS))
         firsts = range(0, len(rows), MAX_ROWS)
-        return self._start(step for first in firsts for step in self._run(rows[first : first + MAX_ROWS], 1))
+        run = (step for first in firsts for step in self._run(rows[first : first + MAX_ROWS], 1))
+        return self._start(run, len(firsts))
 
-    def _start(self, run):
-        self.burst = Burst(iter(list(run)) if self._runs_ahead else run, stoppable=not self._runs_ahead)
+    def _start(self, run, steps):
+        self.burst = Burst(self._runs_ahead)
+        self.burst.add(run, steps)
         return self.burst
 
     def logits(self, rows):
@@ -95,6 +125,7 @@ class ChecksumDevice:
     def _check_idle(self):
         assert not self.closed
         assert self.burst is None or self.burst.ended
+        self._map_late()
 
     def _cell(self, slot, position):
         assert position < self.capacity.max_context
@@ -147,6 +178,7 @@ class ChecksumDevice:
         return Detail(tokens, len(draft), logprobs)
 
     def _run(self, rows, steps):
+        self._sequel = None
         for _ in range(steps):
             picks = self._step(rows, lambda row: row.sampling)
             rows = [row for row in rows if row.sampling]
@@ -160,15 +192,23 @@ class ChecksumDevice:
             ends = any(token in (NON_FINITE, *self._end_tokens) for detail in made for token in detail.tokens)
             if not rows or ends or any(row.sampling.drafts and self._room(row) < 0 for row in rows):
                 return
+        self._sequel = rows
 
 
 class Burst:
-    def __init__(self, steps, stoppable):
+    def __init__(self, runs_ahead):
         self.ended = False
         self.stopped = False
-        self._steps = steps
-        self._stoppable = stoppable
+        self.steps_read = 0
+        #: The steps of the newest launch.
+        self.newest = range(0)
+        self._steps = iter(())
+        self._stoppable = not runs_ahead
         self._reading = threading.Lock()
+
+    def add(self, run, steps):
+        self._steps = chain(self._steps, run if self._stoppable else list(run))
+        self.newest = range(self.newest.stop, self.newest.stop + steps)
 
     def read(self):
         assert self._reading.acquire(blocking=False), "two threads are using the device"
@@ -177,6 +217,7 @@ class Burst:
         finally:
             self._reading.release()
         self.ended = step is None
+        self.steps_read += 1
         tokens, self._details = step or (None, None)
         return tokens
 

@@ -10,6 +10,7 @@ from monokernel.limits import MAX_BURST
 from monokernel.runtime.device import NON_FINITE
 from monokernel.runtime.jobs import ScoreJob
 from monokernel.runtime.runner import Runner, Stats
+from monokernel.runtime.scheduler import LEAD
 from monokernel.runtime.stops import StopFilter
 from tests.runtime.fakes import ChecksumDevice, continuation, next_token, reply, text_job
 
@@ -35,14 +36,41 @@ def test_a_prompt_is_prefilled_in_full_steps_and_the_reply_comes_in_bursts():
         (32, 2),
         (3, 1),
         (1, 64),
-        (1, 15),
     ]
+    assert device.extensions == [(64 - LEAD, 15)]
 
 
-def test_the_next_burst_is_launched_before_the_reader_gets_its_token():
+def test_the_next_step_is_launched_before_the_reader_gets_its_token():
     device, job = ChecksumDevice(), text_job([1], 20)
-    wait_for_tokens(running(device, job, burst=4), job, 4)
-    assert (len(job.chunks), len(device.launches)) == (4, 2)
+    wait_for_tokens(running(device, job, burst=1), job, 4)
+    assert (len(job.chunks), len(device.launches), device.extensions) == (4, 5, [])
+
+
+@either_pace
+@pytest.mark.parametrize("burst", [2, 5, MAX_BURST])
+def test_the_device_never_waits_for_a_launch_while_the_same_users_decode(runs_ahead, burst):
+    """The contexts outgrow their first pages, and two of them keep filling pages with the same tokens."""
+    device = ChecksumDevice(max_context=512, runs_ahead=runs_ahead)
+    jobs = [text_job([first], 500, max_context=512) for first in (5, 6, 6)]
+    running(device, *jobs, burst=burst).wait(jobs[0])
+    assert [reply(job) for job in jobs] == [continuation([first], 500) for first in (5, 6, 6)]
+    assert len(device.launches) == 1 and burst + sum(steps for _, steps in device.extensions) == 500
+    assert max(steps for _, steps in device.extensions) == burst and device.mappings > len(jobs)
+
+
+@either_pace
+@pytest.mark.parametrize("tokens", [63 - LEAD, 64 - LEAD, 65 - LEAD, 63, 64, 65])
+def test_users_may_come_and_go_on_either_side_of_an_extension(runs_ahead, tokens):
+    device = ChecksumDevice(runs_ahead=runs_ahead)
+    staying, leaving, coming = text_job([5], 100), text_job([6], 100), text_job([7, 7], 10)
+    runner = running(device, staying, leaving)
+    wait_for_tokens(runner, leaving, tokens)
+    runner.cancel(leaving)
+    runner.submit(coming)
+    runner.wait(staying)
+    runner.wait(coming)
+    assert (reply(staying), reply(coming)) == (continuation([5], 100), continuation([7, 7], 10))
+    assert reply(leaving) == continuation([6], tokens)
 
 
 @either_pace
