@@ -7,6 +7,7 @@ import struct
 import time
 from array import array
 from collections.abc import Sequence
+from typing import NoReturn
 
 from monokernel.errors import MonokernelError
 from monokernel.kernel.structs import MAILBOX, News, Uses, Wait
@@ -58,10 +59,14 @@ class Mailbox:
             self.gpu.make_current()
             return self.gpu.is_idle()
         except DriverError as error:
-            if not (stuck := self.words[_STUCK]):
-                raise
-            awaited = Wait(stuck & 0xFF).name.removeprefix("WAIT_").lower()
-            raise DriverError(f"Block {stuck >> 32} gave up waiting ({awaited}). {error}") from error
+            self.blame(error)
+
+    def blame(self, error: DriverError) -> NoReturn:
+        """Raise the driver's error, with the wait that gave up, if one did."""
+        if not (stuck := self.words[_STUCK]):
+            raise error
+        awaited = Wait(stuck & 0xFF).name.removeprefix("WAIT_").lower()
+        raise DriverError(f"Block {stuck >> 32} gave up waiting ({awaited}). {error}") from error
 
     def close(self) -> None:
         """Call it before the memory is freed, so that a late access fails in Python."""

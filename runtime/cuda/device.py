@@ -21,7 +21,7 @@ from monokernel.limits import MAX_BURST, MAX_END_TOKENS, MAX_ROWS, NARROW_ROWS, 
 from monokernel.loader.weights import Weights
 from monokernel.runtime.cuda import memory
 from monokernel.runtime.cuda.burst import CudaBurst, Mailbox
-from monokernel.runtime.cuda.driver import Gpu
+from monokernel.runtime.cuda.driver import DriverError, Gpu
 from monokernel.runtime.cuda.page_table import PageTable
 from monokernel.runtime.cuda.rows import Requests, row_args, uses_of
 from monokernel.runtime.cuda.upload import staging_bytes, upload_weights
@@ -145,6 +145,7 @@ class CudaDevice:
         return self._launch(rows, steps if samplers else 1, samplers, head=bool(samplers))
 
     def extend(self, steps: int, mappings: Sequence[PageRun] = ()) -> None:
+        mailbox = self._open_mailbox()
         if not (self._burst and 0 < steps <= MAX_BURST and all(row.sampling for row in self._rows)):
             raise ValueError(f"There is no burst of sampling rows that {steps} steps could extend.")
         line = self._burst.free_line()
@@ -160,9 +161,12 @@ class CudaDevice:
             if row.sampling and row.sampling.drafts:
                 last = last_position(row.sampling, self._cached_end(row.slot))
                 self._arguments["options"]["last_position"][index] = last
-        self.gpu.make_current()
         self._arguments["id"], self._arguments["first_line"] = self._new_launch_id(), line
-        self._enqueue(rows, steps)
+        try:
+            self.gpu.make_current()
+            self._enqueue(rows, steps)
+        except DriverError as error:  # It may be that of the running launch.
+            mailbox.blame(error)
         self._burst.extend(self._launch_id, line)
         self._steps += steps
 
@@ -173,8 +177,7 @@ class CudaDevice:
         if position + len(tokens) > self._cached_end(slot):
             raise ValueError(f"{len(tokens)} tokens from {position} on are outside slot {slot}'s pages.")
         self._finish()
-        assert self._mailbox is not None
-        self._mailbox.write_prompt(tokens)
+        self._open_mailbox().write_prompt(tokens)
         rows = [Row(slot, at, token) for at, token in enumerate(tokens[:MAX_ROWS], position)]
         return self._launch(rows, steps, [], head=False)
 
@@ -202,10 +205,14 @@ class CudaDevice:
             self._mailbox = None
         self.gpu.close()
 
-    def _finish(self) -> None:
-        """End any launch that the caller left open, and take the context."""
+    def _open_mailbox(self) -> Mailbox:
         if self._mailbox is None:
             raise MonokernelError("The device is closed.")
+        return self._mailbox
+
+    def _finish(self) -> None:
+        """End any launch that the caller left open, and take the context."""
+        self._open_mailbox()
         if self._burst:
             self._burst.close()
         self.gpu.make_current()
@@ -214,7 +221,6 @@ class CudaDevice:
         if not (0 < len(rows) <= MAX_ROWS and 0 < steps <= MAX_BURST):
             raise ValueError(f"A launch cannot have {len(rows)} rows and {steps} steps.")
         self._finish()
-        assert self._mailbox is not None
         if self._layers_run > _LAYERS_BETWEEN_CLEARS:
             self.reset_counters()
 
@@ -224,7 +230,7 @@ class CudaDevice:
         arguments["head"], arguments["uses"] = head, uses
         self._enqueue(rows, steps)
         self._rows, self._steps = tuple(rows), steps
-        self._burst = CudaBurst(self._mailbox, self._launch_id, samplers, uses, self.plan.config.vocab)
+        self._burst = CudaBurst(self._open_mailbox(), self._launch_id, samplers, uses, self.plan.config.vocab)
         return self._burst
 
     def _new_launch_id(self) -> int:

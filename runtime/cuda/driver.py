@@ -151,6 +151,7 @@ class Gpu:
         self._cleanups["host", host] = lambda: self._cu.cuMemFreeHost(host)
         ctypes.memset(host, 0, size)
         view = memoryview((ctypes.c_char * size).from_address(host)).cast("B")
+        self._cleanups["view", host] = view.release  # So that a late access fails in Python.
         return view, int(call(self._cu.cuMemHostGetDevicePointer, host, 0))
 
     def zero(self, address: int, size: int) -> None:
@@ -159,12 +160,16 @@ class Gpu:
     def write(self, address: int, array: NDArray[Any]) -> None:
         """In stream order. It waits, because the driver may read the array at any time until then."""
         array = np.ascontiguousarray(array)
-        self.write_later(address, array)
+        call(self._cu.cuMemcpyHtoDAsync, address, array.ctypes.data, array.nbytes, self.stream)
         self.synchronize()
 
-    def write_later(self, address: int, array: NDArray[Any]) -> None:
-        """With an array in `allocate_mapped` memory this never waits, and the array is read in its turn."""
-        call(self._cu.cuMemcpyHtoDAsync, address, array.ctypes.data, array.nbytes, self.stream)
+    def write_later(self, address: int, mapped: memoryview, begin: int, end: int) -> None:
+        """Queues a copy of those bytes of a view from `allocate_mapped`, to the same offsets from `address`.
+
+        The driver may read them at any time until the copy's turn has passed.
+        """
+        host = ctypes.addressof(ctypes.c_char.from_buffer(mapped))
+        call(self._cu.cuMemcpyHtoDAsync, address + begin, host + begin, end - begin, self.stream)
 
     def copy(self, target: int, source: int, size: int) -> None:
         call(self._cu.cuMemcpyDtoDAsync, target, source, size, self.stream)

@@ -24,9 +24,9 @@ class PageTable:
         self._limit = ceil_div(max_context, PAGE_SIZE)
         #: The kernel loads a split's entries together.
         self.width = ceil_div(max_context, split) * self._split_pages
-        self._flat = np.frombuffer(gpu.allocate_mapped(4 * slots * self.width)[0], np.uint32)
-        self._entries = self._flat.reshape(slots, self.width)
-        self._gpu, self.address = gpu, gpu.upload(self._flat)
+        self._entries = np.zeros((slots, self.width), np.uint32)
+        self._gpu, self.address = gpu, gpu.upload(self._entries)
+        self._staged = gpu.allocate_mapped(self._entries.nbytes)[0]
         #: The ends of each run of entries that the GPU has not been sent.
         self._unsent: list[int] = []
         self.mapped = [0] * slots
@@ -36,7 +36,6 @@ class PageTable:
         self._last: tuple[object, NDArray[np.void]] = (None, _NOTHING_SHARED)
 
     def map(self, slot: int, first: int, pages: Sequence[int]) -> None:
-        """The last `send` is read in stream order. No launch that needs it may be waiting to begin."""
         if not (0 <= slot < len(self.mapped) and 0 <= first <= self.mapped[slot]):
             raise ValueError(f"Slot {slot} has no page index {first}.")
         if (end := first + len(pages)) > self._limit:
@@ -52,9 +51,14 @@ class PageTable:
         self._any_shared = max(map(max, self._common)) >= self._split_pages
 
     def send(self) -> None:
-        """Queues one copy of all that has changed, and does not wait for it."""
-        if self._unsent and (begin := min(self._unsent)) < (end := max(self._unsent)):
-            self._gpu.write_later(self.address + 4 * begin, self._flat[begin:end])
+        """Queues one copy of all that has changed, and does not wait for it.
+
+        An earlier copy may still be pending, if no launch will run between the two. Whatever it then reads
+        of these changes, this one writes again.
+        """
+        if self._unsent and (begin := 4 * min(self._unsent)) < (end := 4 * max(self._unsent)):
+            self._staged[begin:end] = self._entries.data.cast("B")[begin:end]
+            self._gpu.write_later(self.address, self._staged, begin, end)
         self._unsent.clear()
 
     def sharing(self, rows: Sequence[Row]) -> NDArray[np.void]:

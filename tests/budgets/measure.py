@@ -103,8 +103,8 @@ def host_calls():
     costly = {True: 0, False: 0}
     for calls in tokens:
         costly["cuLaunchCooperativeKernel" in calls] += sum(bool(_COSTLY_CALL.search(name)) for name in calls)
-    yield Budget("Copies, allocations and synchronizing calls within bursts", costly[False], 0)
-    yield Budget(f"The same between bursts, in {len(tokens)} tokens", costly[True], None)
+    yield Budget("Copies, allocations and synchronizing calls between launches", costly[False], 0)
+    yield Budget(f"The same with a launch, in {len(tokens)} tokens", costly[True], None)
 
 
 def host_time():

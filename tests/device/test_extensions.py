@@ -1,10 +1,13 @@
 """A burst goes on in launches that are queued behind the running one."""
 
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 
 from monokernel import Engine, SamplingParams
+from monokernel.errors import MonokernelError
+from monokernel.kernel.structs import MAILBOX, Wait
 from monokernel.limits import MAX_BURST, PAGE_SIZE
 from monokernel.runtime.cuda import driver
 from monokernel.runtime.device import NON_FINITE, Capacity, Row, Sampling
@@ -105,6 +108,25 @@ def test_an_extension_that_could_go_wrong_is_refused(open_device, qwen3):
     with pytest.raises(ValueError, match="until a step"):
         device.extend(1)
     assert len(list(iter(burst.read, None))) == 4
+
+
+def test_a_wait_that_gave_up_is_named_even_if_an_extension_finds_it_first(open_device, qwen3, monkeypatch):
+    device = open_device(qwen3)
+    device.launch([Row(0, 0, 5, HOT)], 2).read()
+    device._mailbox.words[MAILBOX.offset("stuck") // 8] = 3 << 32 | Wait.WAIT_BARRIER
+    monkeypatch.setattr(driver.Kernel, "launch", Mock(side_effect=driver.DriverError("It failed.")))
+    with pytest.raises(driver.DriverError, match=r"Block 3 gave up waiting \(barrier\). It failed."):
+        device.extend(1)
+
+
+def test_a_closed_device_touches_no_freed_memory(open_device, qwen3):
+    """A signal handler may close it at any point."""
+    device = open_device(qwen3)
+    device.close()
+    with pytest.raises(MonokernelError, match="closed"):
+        device.extend(1)
+    with pytest.raises(ValueError, match="released"):
+        device._pages.send()
 
 
 def test_an_engine_queues_each_launch_ahead_and_never_waits_for_the_stream(tiny_model, monkeypatch):
