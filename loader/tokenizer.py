@@ -8,13 +8,18 @@ import json
 import operator
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from monokernel.errors import MonokernelError
 from monokernel.loader.bpe import Bpe
 from monokernel.loader.metadata import Metadata
 from monokernel.loader.spm import SentencePiece
 from monokernel.loader.vocabulary import REPLY_TAGS, TokenType, Vocabulary
+
+#: The ids of recent stretches of text with so many characters are remembered, since a system prompt comes
+#: back with each request and each compaction, and every user's tokens wait while it is encoded.
+_REMEMBERED_LENGTHS = range(1024, 65536)
+_REMEMBERED_STRETCHES = 128
 
 
 class Tokenizer:
@@ -37,6 +42,7 @@ class Tokenizer:
         #: The model expects BOS at the start of every sequence.
         self.add_bos = metadata.flag("tokenizer.ggml.add_bos_token", self._words.add_bos)
         self._added_words = _Splitter(vocabulary.added_words)
+        self._remembered = lru_cache(_REMEMBERED_STRETCHES)(self._words.encode)
 
     def __len__(self) -> int:
         return len(self.vocabulary.tokens)
@@ -71,8 +77,11 @@ class Tokenizer:
         ids: list[int] = []
         for part in parts:
             for piece in self._added_words.split(part) if isinstance(part, str) else [part]:
-                ids += self._words.encode(piece) if isinstance(piece, str) else [piece]
+                ids += self._encode_stretch(piece) if isinstance(piece, str) else [piece]
         return ids
+
+    def _encode_stretch(self, text: str) -> list[int]:
+        return self._remembered(text) if len(text) in _REMEMBERED_LENGTHS else self._words.encode(text)
 
     def token_id(self, text: str) -> int | None:
         """The id of the control token or tag spelled `text`, if the model has it."""

@@ -57,6 +57,14 @@ def test_ids_match_llama_cpps_test_files(name):
         assert published(name).decode(ids) == text
 
 
+def test_a_long_stretch_is_encoded_once_and_callers_cannot_spoil_its_ids():
+    tokenizer, text = bpe(merges=["a b"]), "ab" * 600
+    expected = tokenizer.encode("ab") * 600
+    tokenizer.encode(text).clear()
+    tokenizer._words = None
+    assert tokenizer.encode_parts([1, text, 2]) == [1, *expected, 2]
+
+
 def test_a_vocabulary_only_file_cannot_run():
     with pytest.raises(MonokernelError, match="no tensors"):
         load_model(shared("vocab/ggml-vocab-llama-spm.gguf"))
