@@ -87,7 +87,7 @@ def measure(subject: Subject) -> Iterator[dict[str, Any]]:
             with closing(
                 open_mapped(weights, tuning, settings.users, max(last, _CHECKED[-1].stop))
             ) as device:
-                logits = _logits(device)
+                logits = _logits(device, weights.config.vocab)
                 # One position may magnify f16's rounding, so the reference judges all of them at once.
                 if reference is not None:
                     _check(logits.ravel(), reference.ravel(), "reference")
@@ -187,8 +187,9 @@ def _reference_logits(weights: Weights) -> NDArray[np.float32] | None:
     length = _CHECKED[-1].stop
     with closing(ReferenceDevice(weights, Capacity(1, length, pages_for(length)))) as device:
         device.map_pages(0, 0, range(pages_for(length)))
-        return _logits(device)
+        return _logits(device, weights.config.vocab)
 
 
-def _logits(device: Device) -> NDArray[np.float32]:
-    return np.concatenate([device.logits([Row(0, p, 3 * p + 1) for p in step]) for step in _CHECKED])
+def _logits(device: Device, vocab: int) -> NDArray[np.float32]:
+    steps = ([Row(0, position, (3 * position + 1) % vocab) for position in step] for step in _CHECKED)
+    return np.concatenate([device.logits(rows) for rows in steps])

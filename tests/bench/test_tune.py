@@ -103,7 +103,7 @@ for fixed in (None, {{}}, {{"depth": 3}}):
 """
 WRONG_LOGITS = """
 right = tune._logits
-tune._logits = lambda d: right(d) * ({factor} if d.name != "cpu" and d.plan.tuning.depth == 2 else 1)
+tune._logits = lambda d, n: right(d, n) * ({factor} if d.name != "cpu" and d.plan.tuning.depth == 2 else 1)
 """
 
 
