@@ -69,16 +69,17 @@ def compile_plan(plan: Plan, rows: int = 8) -> Binary:
 def compile_plans(plans: Sequence[Plan], row_counts: Sequence[int] = (8, 16)) -> list[Binary]:
     """Each plan's builds, one after the other. One that spills gives way to a lean one that spills less."""
 
-    def compile_builds(builds: Iterable[tuple[Plan, int]], lean: bool) -> list[Binary]:
+    def compile_builds(builds: Iterable[tuple[Plan, int]], lean: int) -> list[Binary]:
         return compile_programs(
             [Program("monokernel.cu", kernel_header(p, rows, lean=lean), p.arch) for p, rows in builds]
         )
 
     builds = [(plan, rows) for plan in plans for rows in row_counts]
-    binaries = compile_builds(builds, lean=False)
-    spilling = [index for index, binary in enumerate(binaries) if binary.spill_bytes]
-    for index, lean in zip(spilling, compile_builds((builds[i] for i in spilling), lean=True), strict=True):
-        binaries[index] = min(binaries[index], lean, key=lambda binary: binary.spill_bytes)
+    binaries = compile_builds(builds, lean=0)
+    for lean in (1, 2):
+        spilling = [index for index, binary in enumerate(binaries) if binary.spill_bytes]
+        for index, leaner in zip(spilling, compile_builds((builds[i] for i in spilling), lean), strict=True):
+            binaries[index] = min(binaries[index], leaner, key=lambda binary: binary.spill_bytes)
     return [replace(b, shared_bytes=plan.shared_bytes) for b, (plan, _) in zip(binaries, builds, strict=True)]
 
 

@@ -15,8 +15,11 @@ def repack_header(types: Iterable[str]) -> str:
     return _header({"AllTypes": _type_set(types)}, [structs.REPACK.source])
 
 
-def kernel_header(plan: Plan, rows: int, *, lean: bool = False) -> str:
-    """A `lean` build waits for less at a time, which takes fewer registers and gives the same bits."""
+def kernel_header(plan: Plan, rows: int, *, lean: int = 0) -> str:
+    """A `lean` build waits for less at a time, which takes fewer registers and gives the same bits.
+
+    At 1 it holds less of a projection's input. At 2, attention's keys and values take turns as well.
+    """
     c, t = plan.config, plan.tuning
 
     def types_of(*roles: int) -> int:
@@ -52,7 +55,7 @@ def kernel_header(plan: Plan, rows: int, *, lean: bool = False) -> str:
         "SharedBytes": plan.shared_bytes,
         # A unit's input takes four registers for each row, and the rest of the product loop about 72.
         "HeldUnits": 1 if lean else max(1, (plan.registers - 72) // (4 * rows)),
-        "KvRegisters": plan.registers - (96 if lean else 64),
+        "KvRegisters": (plan.registers - 64, plan.registers - 96, 0)[lean],
         "HeldVectors": 2 if lean else 4,
         "Tagged": t.tagged,
         "BulkFeed": t.bulk_feed,

@@ -1,10 +1,13 @@
-"""Every count of warps with every size of attention's split."""
+"""Every count of warps with every size of attention's split, and the lean builds."""
 
 from dataclasses import replace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
+from monokernel.kernel import compiler
+from monokernel.kernel.header import kernel_header
 from monokernel.runtime.device import Row
 from monokernel.runtime.reference import ReferenceDevice
 from monokernel.runtime.sampling import sample
@@ -60,3 +63,14 @@ def test_each_draw_is_the_one_that_the_specification_makes(open_device, qwen3, c
     device = open_device(weights, room(len(rows), 32), cut)
     (logits,) = device.logits(rows[:1])
     assert run(device, rows) == [[sample(logits, row.sampling, 0) for row in rows]]
+
+
+@slow
+@pytest.mark.parametrize(("model", "level"), [("llama", 1), ("qwen3", 2)])
+def test_a_lean_build_gives_the_same_bits(open_device, monkeypatch, model, level):
+    weights, tokens = weights_of(model), some_tokens(150)
+    expected = logits_of(open_device(weights, room(1, len(tokens))), tokens)
+    header = Mock(side_effect=lambda plan, rows, lean: kernel_header(plan, rows, lean=level))
+    monkeypatch.setattr(compiler, "kernel_header", header)
+    assert_same_bits(logits_of(open_device(weights, room(1, len(tokens))), tokens, RAGGED), expected)
+    assert header.called
