@@ -17,6 +17,11 @@ LOOKAHEAD = 256
 LEAD = 8
 
 
+def _lead(steps: int) -> int:
+    """For a launch of this length. One of its steps must be read before it can be extended."""
+    return min(LEAD, steps // 2)
+
+
 class Scheduler(Generic[R]):
     """Gives requests slots and pages in order of arrival, and packs their rows into launches.
 
@@ -94,7 +99,7 @@ class Scheduler(Generic[R]):
         if (steps := self._burst_steps(ahead)) < 1:
             return None
         launch.steps += steps
-        launch.extend_at = launch.steps - min(LEAD, steps // 2)
+        launch.extend_at = launch.steps - _lead(steps)
         return steps, self._mappings()
 
     def record_some(self) -> None:
@@ -221,7 +226,7 @@ class Scheduler(Generic[R]):
                 launch.steps = self._prompt_steps(*prompts)
         elif len(launch.rows) == len(self.running):
             launch.steps = self._burst_steps()
-            launch.extend_at = launch.steps - min(LEAD, launch.steps // 2)
+            launch.extend_at = launch.steps - _lead(launch.steps)
 
     def _burst_steps(self, ahead: int = 0) -> int:
         """How many steps every request has room for, once `ahead` more have run."""

@@ -268,7 +268,8 @@ class CudaDevice:
                 if before.slot != row.slot or before.position + 1 != row.position or before.sampling:
                     raise ValueError(f"A launch cannot have {row} after {before}.")
             slots.add(row.slot)
-            uses = uses_of(s, vocab) if (s := row.sampling) else 0
+            s = row.sampling
+            uses = uses_of(s, vocab) if s else 0
             if s and uses & ~Uses.USES_FILTER:
                 self._arguments["options"][index] = self._requests.options(
                     row.slot, s, self._cached_end(row.slot)

@@ -17,7 +17,7 @@ _NOTHING_SHARED = np.zeros((), SHARING.dtype)
 
 
 class PageTable:
-    """Its work depends on the pages that change and on the number of slots, never on a context's length."""
+    """But for the one copy in `send`, its work depends only on the pages that change and on the slots."""
 
     def __init__(self, gpu: Gpu, slots: int, max_context: int, split: int) -> None:
         self._split, self._split_pages = split, split // PAGE_SIZE
