@@ -6,6 +6,8 @@ MAX_ROWS = 16
 MAX_SLOTS = 16
 #: Tokens in one step of a prefill.
 PREFILL_CHUNK = 16
+#: Tokens in one pass of wide prefill, and in one of its tiles.
+WIDE_TOKENS, WIDE_TILE = 1024, 64
 #: A launch with no more rows than this runs a faster build of the kernel.
 NARROW_ROWS = 8
 #: Positions in one KV page.

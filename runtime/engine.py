@@ -6,6 +6,7 @@ import os
 import reprlib
 import weakref
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any, cast
 
 import numpy as np
@@ -19,7 +20,7 @@ from monokernel.loader.model import DEFAULT_MODEL, Model, load_model
 from monokernel.loader.models.layers import ModelConfig
 from monokernel.runtime import checks
 from monokernel.runtime.backends.choose import check_device_name, open_device
-from monokernel.runtime.backends.interface import Capacity
+from monokernel.runtime.backends.interface import PREFILL_CHOICES, Capacity
 from monokernel.runtime.chat import storage
 from monokernel.runtime.chat.parsers.stream import ReplyParser
 from monokernel.runtime.chat.session import Session
@@ -63,7 +64,8 @@ class Engine:
     that length up to 8,192. `kv_type` is "f16" or "q8". `kv_tokens` fixes the size of the KV pool that all
     requests share; None is a context for each, or less to leave room on the card. `speculate="lookup"` drafts
     tokens from each sequence's own past. `burst` bounds the steps in one kernel launch. `pre_tokenizer` and
-    `chat_template` override those in the model's file.
+    `chat_template` override those in the model's file. `prefill` sends prompts through the "wide" kernel or
+    through "steps", with the same bits; "auto" takes whichever is faster on the card for their length.
     """
 
     def __init__(
@@ -79,11 +81,13 @@ class Engine:
         burst: int | None = None,
         pre_tokenizer: str | None = None,
         chat_template: str | None = None,
+        prefill: str = "auto",
         _tuning: Tuning | None = None,
     ) -> None:
         check_device_name(device)
         self.kv_type = checks.choice("kv_type", kv_type, "f16", "q8")
         self.speculate = checks.choice("speculate", speculate, "off", "lookup")
+        self.prefill = checks.choice("prefill", prefill, *PREFILL_CHOICES)
         slots = checks.integer("max_batch", max_batch, 1, MAX_SLOTS)
         burst = MAX_BURST if burst is None else checks.integer("burst", burst, 1)
         if isinstance(model, str | os.PathLike):
@@ -104,7 +108,7 @@ class Engine:
         if self.max_context > (trained := self.config.context_length):
             progress.notice(f"{model.name} was trained on {trained:,} positions; it may ramble past them.")
 
-        capacity = kv_capacity(slots, self.max_context, kv_type, kv_tokens)
+        capacity = replace(kv_capacity(slots, self.max_context, kv_type, kv_tokens), prefill=prefill)
         watched = tuple(model.end_tokens)[:MAX_END_TOKENS]
         self._device = open_device(device, model.weights, capacity, watched, _tuning)
         #: "cpu" or "cuda:N".

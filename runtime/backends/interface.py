@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
@@ -13,7 +13,33 @@ from monokernel.limits import MAX_ROWS, PREFILL_CHUNK
 from monokernel.runtime.backends.pace import Pace
 from monokernel.runtime.params import Sampling
 
-__all__ = ["Burst", "Capacity", "Detail", "Device", "Logprobs", "Row", "Sampling", "Span"]
+__all__ = ["Burst", "Capacity", "Detail", "Device", "Logprobs", "Row", "Sampling", "Slice", "Span", "Wide"]
+
+PREFILL_CHOICES = ("auto", "wide", "steps")
+
+
+@dataclass(frozen=True, slots=True)
+class Wide:
+    """What a device's wide prefill can take, and what it costs. The seconds are measured or estimated."""
+
+    #: The most tokens in a pass, and the layers that a pass goes through.
+    tokens: int
+    layers: int
+    #: From this many tokens on, a pass is faster than steps.
+    least: int
+    #: A decode step at a short context.
+    step_seconds: float
+    #: One layer of a pass: with any tokens, for each token, and for each position that each attends to.
+    layer_seconds: float
+    token_seconds: float
+    position_seconds: float
+
+    def seconds(self, spans: Iterable[Span]) -> float:
+        """For one layer of a pass over these spans."""
+        return self.layer_seconds + sum(
+            len(s.tokens) * (self.token_seconds + (s.position + len(s.tokens) / 2) * self.position_seconds)
+            for s in spans
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +61,10 @@ class Capacity:
     rows: int = MAX_ROWS
     #: Tokens in a step of `prefill`.
     prefill_chunk: int = PREFILL_CHUNK
+    #: One of PREFILL_CHOICES. With "wide", every token that need not sample goes wide, however few they are.
+    prefill: str = "steps"
+    #: Set by a device that was not asked for "steps", if it can prefill wide.
+    wide: Wide | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,6 +113,23 @@ class Span:
         return [Row(self.slot, at, token) for at, token in enumerate(self.tokens[:most], self.position)]
 
 
+@dataclass(frozen=True, slots=True)
+class Slice:
+    """Some layers of a *pass*, which takes many tokens through the model together.
+
+    A pass's slices have the same spans, each of its own slot, and come in order from layer 0 to the last.
+    Other launches may come between them. A pass may be given up at any point: the next slice from layer 0
+    begins a new one. The spans' KV is whole only after the last layer.
+    """
+
+    spans: Sequence[Span]
+    layers: range
+    #: The indices of spans that have left the pass for good. Their slots and pages are not touched.
+    dropped: frozenset[int] = frozenset()
+    #: Whether `score_wide` will follow. Otherwise the last layer stops at its keys and values.
+    scored: bool = False
+
+
 #: The arguments of `Device.map_pages`.
 PageRun = tuple[int, int, Sequence[int]]
 
@@ -112,7 +159,7 @@ NON_FINITE = -1
 
 
 class Device(Protocol):
-    """Runs three kinds of launch: `prefill`, `decode` and `score`.
+    """Runs three kinds of launch in steps, `prefill`, `decode` and `score`, and two that are wide.
 
     One thread at a time may use it, though not always the same. Both devices are built as
     `Device(weights, capacity, end_tokens)`.
@@ -166,6 +213,19 @@ class Device(Protocol):
 
     def score(self, rows: Sequence[Row]) -> NDArray[np.float32]:
         """Run one step, sample nothing, and return every row's logits as [len(rows), vocab]."""
+
+    def prefill_wide(self, work: Slice) -> Burst:
+        """Run one slice, if `capacity.wide` is set. It reads as one step of [], and cannot be stopped.
+
+        That step may come as the slice begins its last layer, so that the next launch is queued in time.
+        """
+
+    def score_wide(self, first: int, count: int) -> NDArray[np.float32]:
+        """The logits of `count` rows of the last pass, which was whole and `scored`, as [count, vocab].
+
+        Rows are numbered through all its spans, dropped ones included. Each tile of WIDE_TILE rows that
+        they touch takes a launch. Launches in steps may come between calls.
+        """
 
     def close(self) -> None:
         """Free the device's memory. Safe to call twice."""
