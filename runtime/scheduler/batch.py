@@ -1,10 +1,10 @@
-"""What the scheduler gives back: the work of one launch, which is a prefill, a decode or a score."""
+"""What the scheduler gives back: the work of one launch, in steps or wide."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from monokernel.runtime.backends.interface import PageRun, Row, Span
+from monokernel.runtime.backends.interface import PageRun, Row, Slice, Span
 from monokernel.runtime.scheduler.request import Request
 
 
@@ -69,4 +69,43 @@ class Score:
     rows: list[Row]
 
 
-Batch = Prefill | Decode | Score
+@dataclass(slots=True)
+class WidePrefill:
+    """For `Device.prefill_wide`: a slice of a pass."""
+
+    setup: Setup
+    work: Slice
+    #: Only in a pass's last slice: its requests, each with the number of tokens evaluated once it has run.
+    finishing: list[tuple[Request, int]]
+    steps: int = 1
+
+    def commit(self, steps_run: int) -> None:
+        for request, evaluated in self.finishing:
+            request.evaluated = evaluated
+
+
+@dataclass(slots=True)
+class WideScore:
+    """For `Device.score_wide`: one request's rows in a tile of the pass that has just run."""
+
+    setup: Setup
+    request: Request
+    first: int
+    count: int
+
+
+Batch = Prefill | Decode | Score | WidePrefill | WideScore
+
+
+def share(prompts: dict[Request, int], free: int) -> dict[Request, int]:
+    """The oldest prompt is sure of half the room. The shortest get the rest, so a turn passes a document."""
+    if not prompts:
+        return {}
+    oldest = next(iter(prompts))
+    shares = {oldest: min(prompts[oldest], (free + 1) // 2)}
+    free -= shares[oldest]
+    for request in sorted(prompts, key=prompts.__getitem__):
+        has = shares.get(request, 0)
+        if more := min(prompts[request] - has, free):
+            shares[request], free = has + more, free - more
+    return shares

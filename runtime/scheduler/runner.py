@@ -9,9 +9,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from time import perf_counter
 
+import numpy as np
+from numpy.typing import NDArray
+
 from monokernel.errors import MonokernelError
 from monokernel.runtime.backends.interface import NON_FINITE, Burst, Device
-from monokernel.runtime.scheduler.batch import Decode, Prefill, Score, Setup
+from monokernel.runtime.scheduler.batch import Decode, Prefill, Score, Setup, WidePrefill, WideScore
 from monokernel.runtime.scheduler.request import Request
 from monokernel.runtime.scheduler.scheduler import Scheduler
 
@@ -57,7 +60,7 @@ class Runner:
         self._receiver: Request | None = None
         self._burst: Burst | None = None
         #: The work of that burst.
-        self._batch: Prefill | Decode = Decode(Setup())
+        self._batch: Prefill | Decode | WidePrefill = Decode(Setup())
         self._steps_read = 0
         #: Whether the turn's holder is waiting for the device, with no update half made.
         self._reading = False
@@ -171,8 +174,12 @@ class Runner:
                 self._burst = self._device.prefill(list(batch.spans.values()))
             case Decode():
                 self._burst = self._device.decode(batch.rows, batch.steps)
+            case WidePrefill():
+                self._burst = self._device.prefill_wide(batch.work)
             case Score():
-                return self._score(batch)
+                return self._deliver(batch.request, self._device.score(batch.rows))
+            case WideScore():
+                return self._deliver(batch.request, self._device.score_wide(batch.first, batch.count))
         self._batch, self._steps_read = batch, 0
         if self._inbox or self.closed:  # Whoever arrived just now found no burst to stop.
             self._stop_burst()
@@ -190,13 +197,13 @@ class Runner:
                 self._prompt_tokens += len(request.tokens)
                 self._cached_tokens += request.cached_tokens
 
-    def _score(self, batch: Score) -> None:
-        batch.request.take_logits(self._device.score(batch.rows))
+    def _deliver(self, request: Request, logits: NDArray[np.float32]) -> None:
+        request.take_logits(logits)
         self._fault = None
-        if batch.request.error:
+        if request.error:
             self._recover()  # As for NON_FINITE.
-        elif batch.request.done:
-            self._retire(batch.request)
+        elif request.done:
+            self._retire(request)
 
     def _read_step(self, burst: Burst) -> bool:
         """Deliver one step's tokens, and say whether the device is free for the next launch."""

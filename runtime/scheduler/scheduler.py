@@ -6,8 +6,9 @@ from collections import deque
 
 from monokernel.limits import MAX_BURST, MAX_DRAFT, PAGE_SIZE
 from monokernel.runtime.backends.interface import Capacity, PageRun
-from monokernel.runtime.scheduler.batch import Batch, Decode, Prefill, Score, Setup
+from monokernel.runtime.scheduler.batch import Batch, Decode, Prefill, Score, Setup, share
 from monokernel.runtime.scheduler.pages import pages_for
+from monokernel.runtime.scheduler.passes import Passes
 from monokernel.runtime.scheduler.prefixes import PrefixCache, common_length
 from monokernel.runtime.scheduler.request import Request
 
@@ -46,6 +47,10 @@ class Scheduler:
         #: Pages ran out, so nobody is admitted until somebody leaves.
         self._full = False
         self._scored_last = False
+        wide, forced = capacity.wide, capacity.prefill == "wide"
+        self._passes = Passes(wide, forced) if wide and (forced or wide.least <= wide.tokens) else None
+        #: Whether the last launch was in steps, which makes it a pass's turn.
+        self._stepped = False
 
     def add(self, request: Request) -> None:
         if request.limit > self._capacity.max_context:
@@ -72,6 +77,10 @@ class Scheduler:
 
     def plan(self) -> Batch | None:
         """The work of the next launch, or None if there is no request. No launch may be in flight."""
+        if self._stepped and self._passes and self._passes.members:
+            # The device idles meanwhile, so slots and pages wait for the next step, which is planned in time.
+            self._stepped = False
+            return self._passes.advance(Setup(), alone=False)
         while self._admits():
             taken = {other.slot for other in self.running}
             self.waiting[0].slot = min(set(range(self._capacity.slots)) - taken)
@@ -196,6 +205,8 @@ class Scheduler:
         return youngest
 
     def _vacate(self, request: Request) -> None:
+        if self._passes:
+            self._passes.drop(request)
         self._record(request)
         self.cache.release(request.pages)
         self.running.remove(request)
@@ -207,11 +218,23 @@ class Scheduler:
             request.recorded, request.mapped = request.evaluated, min(request.mapped, unchanged)
 
     def _pack(self, setup: Setup) -> Batch:
+        """A pass takes turns with the steps of the requests that are neither in it nor waiting for one."""
+        stepping = joined = [request for request in self.running if request.pages]
+        if (passes := self._passes) and ((queued := passes.queued(joined)) or passes.members):
+            stepping = [r for r in joined if r not in queued and r not in passes.members]
+            if self._stepped or not stepping:
+                self._stepped = False
+                if not passes.members:
+                    passes.begin(queued, self._capacity.rows - len(stepping))
+                return passes.advance(setup, alone=not stepping)
+        self._stepped = True
+        return self._step(setup, stepping, alone=len(joined) == 1)
+
+    def _step(self, setup: Setup, requests: list[Request], *, alone: bool) -> Batch:
         """A decode if some row can sample, and else a prefill. A score takes turns with either."""
         pending = {
             request: (len(request.tokens) if request.sampling else request.score_from) - request.evaluated
-            for request in self.running
-            if request.pages
+            for request in requests
         }
         rows = self._capacity.rows
         scoring = [request for request, count in pending.items() if count <= 0]
@@ -227,9 +250,9 @@ class Scheduler:
             elif count > 0:
                 prompts[request] = count
         del decoding[rows - bool(prompts) :]  # With more slots than rows, the youngest wait for a row.
-        shares = _share(prompts, rows - len(decoding))
+        shares = share(prompts, rows - len(decoding))
         if not decoding and not any(request.samples_within(count) for request, count in shares.items()):
-            return self._prefill(setup, prompts, alone=len(pending) == 1)
+            return self._prefill(setup, prompts, alone=alone)
 
         batch = Decode(setup)
         for request, count in (dict.fromkeys(decoding, 1) | shares).items():
@@ -241,7 +264,7 @@ class Scheduler:
 
     def _prefill(self, setup: Setup, prompts: dict[Request, int], *, alone: bool) -> Prefill:
         steps = self._prompt_steps(*prompts) if alone else 1
-        shares = _share(prompts, steps * self._capacity.prefill_chunk)
+        shares = share(prompts, steps * self._capacity.prefill_chunk)
         return Prefill(setup, {request: request.span(count) for request, count in shares.items()}, steps)
 
     def _burst_steps(self, ahead: int = 0) -> int:
@@ -265,17 +288,3 @@ class Scheduler:
     def _most_steps(self, positions: int, row_positions: int) -> int:
         pace = self._capacity.pace
         return min(self._max_burst, pace.most_steps(positions, row_positions)) if pace else self._max_burst
-
-
-def _share(prompts: dict[Request, int], free: int) -> dict[Request, int]:
-    """The oldest prompt is sure of half the room. The shortest get the rest, so a turn passes a document."""
-    if not prompts:
-        return {}
-    oldest = next(iter(prompts))
-    shares = {oldest: min(prompts[oldest], (free + 1) // 2)}
-    free -= shares[oldest]
-    for request in sorted(prompts, key=prompts.__getitem__):
-        has = shares.get(request, 0)
-        if more := min(prompts[request] - has, free):
-            shares[request], free = has + more, free - more
-    return shares

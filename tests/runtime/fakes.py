@@ -1,16 +1,21 @@
 """A device whose "model" is a checksum, so that any misplaced token, page or position shows in its output."""
 
 import threading
+from dataclasses import replace
 from itertools import chain
 
 import numpy as np
 
-from monokernel.limits import MAX_BURST, MAX_DRAFT, PAGE_SIZE
-from monokernel.runtime.backends.interface import NON_FINITE, Capacity, Detail, Logprobs, Row, Sampling
+from monokernel.limits import MAX_BURST, MAX_DRAFT, PAGE_SIZE, WIDE_TILE
+from monokernel.runtime.backends.interface import NON_FINITE, Capacity, Detail, Logprobs, Row, Sampling, Wide
 from monokernel.runtime.reply import Reply
 from monokernel.runtime.scheduler.pages import pages_for
 
 VOCAB = 251
+#: Beside steps a slice has one layer of a full pass, or two of a short one. Alone it has three, or all.
+WIDE = Wide(96, 5, 12, step_seconds=2e-3, layer_seconds=2e-3, token_seconds=3e-5, position_seconds=0)
+#: The limits of a device for each value of `prefill`.
+PATHS = {"steps": {}, "auto": {"prefill": "auto", "wide": WIDE}, "wide": {"prefill": "wide", "wide": WIDE}}
 
 
 def next_token(tokens):
@@ -29,7 +34,7 @@ class ChecksumDevice:
 
     With `runs_ahead` a whole launch is computed at once, as by a GPU that outruns its reader. A row that
     drafts guesses from its prediction, and leaves its wrong guesses in the KV. An extension's mappings take
-    effect as late as they may.
+    effect as late as they may. Until a pass's last layer its cells hold a mark that no other row can read.
     """
 
     name = "cpu"
@@ -55,6 +60,10 @@ class ChecksumDevice:
         self._late_mappings = []
         #: The rows from which an extension would go on.
         self._sequel = None
+        #: Every slice, and the newest that has run.
+        self.slices, self._slice = [], None
+        #: For each row of the last pass, its sequence. None for a row that has no logits.
+        self._scored = []
 
     def map_pages(self, slot, first, pages):
         self._check_idle()
@@ -114,6 +123,57 @@ class ChecksumDevice:
         run = ((self._step(rows[first : first + chunk], lambda row: False), None) for first in firsts)
         return self._start(run, len(firsts))
 
+    def prefill_wide(self, work):
+        self._check_idle()
+        wide, count = self.capacity.wide, sum(len(span.tokens) for span in work.spans)
+        assert self.capacity.prefill != "steps" and count <= wide.tokens
+        assert all(span.tokens for span in work.spans)
+        assert len({span.slot for span in work.spans}) == len(work.spans)
+        assert work.layers.step == 1 and 0 <= work.layers.start < work.layers.stop <= wide.layers
+        assert work.dropped < set(range(len(work.spans))), "nobody is left in this pass"
+        if work.layers.start:
+            last = self._slice
+            assert last.layers.stop == work.layers.start and last.dropped <= work.dropped
+            assert replace(last, layers=work.layers, dropped=work.dropped) == work
+        self.slices.append(work)
+        self.kinds.append(("slice", count))
+        self._scored = []
+        self.burst = Burst(self._runs_ahead, stoppable=False)
+        self.burst.add(self._run_slice(work), 1)
+        return self.burst
+
+    def _run_slice(self, work):
+        self.before_step()
+        self.steps_run += 1
+        whole, scored = work.layers.stop == self.capacity.wide.layers, []
+        for index, span in enumerate(work.spans):
+            if index in work.dropped:
+                scored += [None] * len(span.tokens)
+                continue
+            sequence = self._sequence(span.slot, span.position)
+            for row in span.rows():
+                cell = self._cell(row.slot, row.position)
+                if work.layers.start:
+                    assert self._kv[cell] == (row, work.layers.start), "the earlier layers' KV is gone"
+                if whole:
+                    self._evaluate(row.slot, row.position, row.token)
+                    scored.append(sequence := [*sequence, row.token])
+                else:
+                    self.before_write(*cell)
+                    self._kv[cell] = row, work.layers.stop
+        self._slice, self._scored = work, scored if whole and work.scored else []
+        yield [], None
+
+    def score_wide(self, first, count):
+        self._check_idle()
+        sequences = self._scored[first : first + count]
+        assert 0 < count == len(sequences) and all(sequences), "these rows have no logits"
+        assert first // WIDE_TILE == (first + count - 1) // WIDE_TILE, "steps wait for more than a tile"
+        self.kinds.append(("tile", count))
+        self.before_step()
+        self.steps_run += 1
+        return np.eye(VOCAB, dtype=np.float32)[[self.pick(sequence) for sequence in sequences]]
+
     def _start(self, run, steps):
         self.burst = Burst(self._runs_ahead)
         self.burst.add(run, steps)
@@ -144,7 +204,7 @@ class ChecksumDevice:
         for position in range(length):
             token, stored = self._kv[self._cell(slot, position)]
             link = hash((link, token))
-            assert stored == link, "this KV belongs to another sequence"
+            assert stored == link, "this KV is not whole, or belongs to another sequence"
             tokens.append(token)
         return tokens
 
@@ -203,18 +263,18 @@ class ChecksumDevice:
 
 
 class Burst:
-    def __init__(self, runs_ahead):
+    def __init__(self, runs_ahead, stoppable=True):
         self.ended = False
         self.stopped = False
         self.steps_read = 0
         #: The steps of the newest launch.
         self.newest = range(0)
         self._steps = iter(())
-        self._stoppable = not runs_ahead
+        self._runs_ahead, self._stoppable = runs_ahead, stoppable and not runs_ahead
         self._reading = threading.Lock()
 
     def add(self, run, steps):
-        self._steps = chain(self._steps, run if self._stoppable else list(run))
+        self._steps = chain(self._steps, list(run) if self._runs_ahead else run)
         self.newest = range(self.newest.stop, self.newest.stop + steps)
 
     def read(self):

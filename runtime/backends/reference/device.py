@@ -1,10 +1,13 @@
-"""The `cpu` device: bursts, drafts and sampling around the NumPy forward pass."""
+"""The `cpu` device: bursts, passes, drafts and sampling around the NumPy forward pass."""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 
-from monokernel.limits import NARROW_ROWS, PAGE_SIZE
+import numpy as np
+
+from monokernel.limits import NARROW_ROWS, PAGE_SIZE, WIDE_TOKENS
 from monokernel.loader.models.weights import Weights
 from monokernel.runtime.backends.interface import (
     NON_FINITE,
@@ -14,14 +17,21 @@ from monokernel.runtime.backends.interface import (
     PageRun,
     Row,
     Sampling,
+    Slice,
     Span,
+    Wide,
 )
 from monokernel.runtime.backends.reference.drafting import Text, last_position, share_rows
 from monokernel.runtime.backends.reference.forward import Array, ForwardPass
 from monokernel.runtime.backends.reference.sampling import logprobs, sample
 
+#: A rough pace of NumPy on one core, by which slices are cut.
+_FMA_SECONDS = 2e-10
+
 
 class ReferenceDevice(ForwardPass):
+    """Each row has products of its own, so a pass saves nothing here. Only `prefill="wide"` gets one."""
+
     name = "cpu"
 
     def __init__(
@@ -33,7 +43,9 @@ class ReferenceDevice(ForwardPass):
         float32_kv: bool = False,
     ) -> None:
         super().__init__(weights, capacity, float32_kv=float32_kv)
-        self.capacity = capacity
+        self.capacity = replace(capacity, wide=_wide(weights)) if capacity.prefill == "wide" else capacity
+        #: The residual stream of each span of the last pass.
+        self._streams: list[Array] = []
         self._end_tokens = frozenset(end_tokens)
         self._cached_end = [0] * capacity.slots
         self._texts: dict[int, Text] = {}
@@ -59,6 +71,20 @@ class ReferenceDevice(ForwardPass):
         self._steps_left += steps
         for slot, first, pages in mappings:
             self.map_pages(slot, first, pages)
+
+    def prefill_wide(self, work: Slice) -> Burst:
+        return _LazyBurst(self._fill_wide(work), detailed=False)
+
+    def score_wide(self, first: int, count: int) -> Array:
+        return self._head(np.concatenate(self._streams)[first : first + count])
+
+    def _fill_wide(self, work: Slice) -> Iterator[list[Detail]]:
+        if work.layers.start == 0:
+            self._streams = [self._embed(span.rows()) for span in work.spans]
+        for index, span in enumerate(work.spans):
+            if index not in work.dropped:
+                self._streams[index] = self._layers(self._streams[index], span.rows(), work.layers)
+        yield []
 
     def _fill(self, rows: Sequence[Row]) -> Iterator[list[Detail]]:
         for first in range(0, len(rows), chunk := self.capacity.prefill_chunk):
@@ -126,6 +152,20 @@ class ReferenceDevice(ForwardPass):
 
     def _ends(self, token: int, how: Sampling) -> bool:
         return token in (NON_FINITE, *how.stop_tokens) or (how.stops_at_end and token in self._end_tokens)
+
+
+def _wide(weights: Weights) -> Wide:
+    c = weights.config
+    token = _FMA_SECONDS * sum(matrix.rows * matrix.cols for matrix in weights.layers[0].matrices.values())
+    return Wide(
+        tokens=WIDE_TOKENS,
+        layers=c.n_layers,
+        least=1,
+        step_seconds=token * c.n_layers,
+        layer_seconds=token,
+        token_seconds=token,
+        position_seconds=_FMA_SECONDS * 2 * c.n_heads * c.head_dim,
+    )
 
 
 class _LazyBurst:

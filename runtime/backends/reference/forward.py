@@ -56,15 +56,20 @@ class ForwardPass:
         self._dense.clear()
         self._pages.clear()
 
-    @np.errstate(all="ignore")  # An overflow is reported through the logits, as on the GPU.
     def _forward(self, rows: Sequence[Row]) -> Array:
         """The residual stream after the last layer, as [rows, hidden]."""
+        return self._layers(self._embed(rows), rows, range(self._config.n_layers))
+
+    @np.errstate(all="ignore")  # An overflow is reported through the logits, as on the GPU.
+    def _embed(self, rows: Sequence[Row]) -> Array:
         embedding = self._weights.embedding
-        x = (
-            _dequantize(embedding.data[[row.token for row in rows]], embedding.type)
-            * self._config.embedding_scale
-        )
-        for index, (layer, weights) in enumerate(zip(self._config.layers, self._weights.layers, strict=True)):
+        x = _dequantize(embedding.data[[row.token for row in rows]], embedding.type)
+        return x * self._config.embedding_scale
+
+    @np.errstate(all="ignore")
+    def _layers(self, x: Array, rows: Sequence[Row], indices: range) -> Array:
+        for index in indices:
+            layer, weights = self._config.layers[index], self._weights.layers[index]
             x = x + self._attention(x, rows, index, layer.mixer, weights) * layer.residual_scale
             x = x + self._feed_forward(x, weights) * layer.residual_scale
         return x

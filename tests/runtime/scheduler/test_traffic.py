@@ -9,7 +9,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from monokernel.limits import MAX_SLOTS, PAGE_SIZE
 from monokernel.runtime.scheduler.runner import Runner
 from monokernel.runtime.scoring import Scoring
-from tests.runtime.fakes import ChecksumDevice, continuation, next_token, reply_to, said
+from tests.runtime.fakes import PATHS, ChecksumDevice, continuation, next_token, reply_to, said
 
 CONTEXT = 4 * PAGE_SIZE
 END_TOKENS = (13, 113, 213)
@@ -28,9 +28,10 @@ class Traffic(RuleBasedStateMachine):
         burst=st.sampled_from([8, 1, 64]),
         runs_ahead=st.booleans(),
         limits=st.sampled_from([{}, {"rows": 2, "prefill_chunk": 40}, {}, {"rows": 7, "prefill_chunk": 5}]),
+        path=st.sampled_from(["auto", "steps", "wide"]),
     )
-    def start(self, slots, pages, burst, runs_ahead, limits):
-        self.device = ChecksumDevice(slots, CONTEXT, pages, runs_ahead=runs_ahead, **limits)
+    def start(self, slots, pages, burst, runs_ahead, limits, path):
+        self.device = ChecksumDevice(slots, CONTEXT, pages, runs_ahead=runs_ahead, **limits, **PATHS[path])
         self.device.before_write = self.check_write
         self.runner = Runner(self.device, burst)
         self.scheduler = self.runner._scheduler
