@@ -43,6 +43,13 @@ kv_tokens_option = click.option(
     metavar="N",
     help="Tokens in the KV pool. Default: a context for each request, or less to leave room on the card.",
 )
+prefill_option = click.option(
+    "--prefill",
+    type=click.Choice(["auto", "wide", "steps"]),
+    default="auto",
+    show_default=True,
+    help="How prompts run. auto takes the faster way for their length. The results are the same.",
+)
 burst_option = click.option(
     "--burst",
     type=click.IntRange(1),
@@ -80,6 +87,7 @@ engine_options = together(
         show_default=True,
         help="lookup drafts tokens from the context. A reply stays the same.",
     ),
+    prefill_option,
     burst_option,
     click.option("--chat-template", metavar="JINJA", help="Use this Jinja text as the chat template."),
     click.option("--chat-template-file", metavar="FILE", help="The same, read from FILE."),

@@ -14,6 +14,7 @@ from monokernel.cli._options import (
     kv_type_option,
     model_option,
     pre_tokenizer_option,
+    prefill_option,
 )
 from monokernel.cli._text import read_text
 
@@ -35,6 +36,7 @@ from monokernel.cli._text import read_text
 @device_option
 @kv_type_option
 @kv_tokens_option
+@prefill_option
 @pre_tokenizer_option
 @click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
 def command(
@@ -46,6 +48,7 @@ def command(
     device: str,
     kv_type: str,
     kv_tokens: int | None,
+    prefill: str,
     pre_tokenizer: str | None,
     as_json: bool,
 ) -> None:
@@ -62,7 +65,13 @@ def command(
     bos = loaded.tokenizer.bos if loaded.tokenizer.add_bos else None
     chunks = split_chunks(loaded.tokenizer.encode_prompt(text), context, bos)[:most_chunks]
     with Engine(
-        loaded, device=device, max_batch=1, max_context=context, kv_type=kv_type, kv_tokens=kv_tokens
+        loaded,
+        device=device,
+        max_batch=1,
+        max_context=context,
+        kv_type=kv_type,
+        kv_tokens=kv_tokens,
+        prefill=prefill,
     ) as engine:
         for result in measure(engine, chunks):
             click.echo(f"[{result.chunks}/{len(chunks)}] {result.perplexity:.4f}", err=True)
