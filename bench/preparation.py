@@ -9,9 +9,11 @@ from functools import partial
 
 from monokernel.bench.measures import probe, products
 from monokernel.bench.measures.tune import single_changes
+from monokernel.bench.store import PEERS
 from monokernel.bench.subject import Subject
 from monokernel.jit.compiler import compile_plans, compile_programs, compile_repack
 from monokernel.jit.plan import Plan, make_plan
+from monokernel.runtime.backends.cuda.driver import Gpu
 from monokernel.runtime.doctor import model as doctor_model
 from monokernel.runtime.doctor.kernels import Kernels
 
@@ -28,6 +30,9 @@ class Preparation:
         gpu, plan, knobs = subject.gpu, subject.plan(), subject.settings.knobs
         if parts - {"doctor", "probe", "start", "trace"}:
             self.plans.append(plan)
+        if subject.checks and parts & {"prefill", "agent", "headline", *PEERS}:
+            self.plans.append(replace(plan, tuning=plan.tuning.plain))
+            self.jobs.append(partial(_load_primitives, gpu, plan))
         if "decode" in parts:
             self.plans.append(subject.plan("q8"))
         if "trace" in parts:
@@ -39,13 +44,8 @@ class Preparation:
         if "doctor" in parts:
             weights = doctor_model.tiny_weights()
             tiny = make_plan(weights, gpu.arch, blocks=gpu.sms, shared_bytes=gpu.shared_bytes)
-
-            def doctors_own() -> None:
-                gpu.make_current()
-                Kernels(gpu, tiny)
-
             self.plans.append(tiny)
-            self.jobs.append(doctors_own)
+            self.jobs.append(partial(_load_primitives, gpu, tiny))
 
     def run(self) -> None:
         repacks = {(frozenset(matrix.type for matrix in plan.matrices), plan.arch) for plan in self.plans}
@@ -57,3 +57,9 @@ class Preparation:
         with ThreadPoolExecutor(len(jobs)) as pool:
             for job in [pool.submit(job) for job in jobs]:
                 job.result()
+
+
+def _load_primitives(gpu: Gpu, plan: Plan) -> None:
+    """Those that the doctor and the first-use check try."""
+    gpu.make_current()
+    Kernels(gpu, plan)

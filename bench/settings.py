@@ -28,6 +28,8 @@ class Settings:
     commit: str | None = None
     #: Fields of `Tuning` that differ from the card's default. None takes what `Engine` would.
     tuning: dict[str, int] | None = None
+    #: As for `Engine`.
+    prefill: str = "auto"
     batches: tuple[int, ...] = (1, 2, 4, 8, 10, 16)
     #: In rising order. The first is the headline, and users share three quarters of the last.
     contexts: tuple[int, ...] = (256, 1024, 2048, 3072, 4096)
@@ -59,6 +61,12 @@ class Settings:
     def shared(self) -> int:
         """The tokens of the last context that users have in common, where they share any."""
         return self.contexts[-1] * 3 // 4
+
+    @property
+    def agent_case(self) -> dict[str, int]:
+        """What agents do, as a row of their result records it."""
+        lengths = {"tool_tokens": self.tool_tokens, "reply_tokens": self.reply_tokens, "growth": self.growth}
+        return {"system": self.prompts[-1], "turns": self.turns, **lengths}
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))

@@ -11,6 +11,7 @@ from monokernel.bench.measures.speculation_tasks import TASKS, Task
 from monokernel.errors import MonokernelError
 from monokernel.loader.model import load_model
 from monokernel.progress import notice
+from monokernel.runtime.backends.interface import PREFILL_CHOICES
 from monokernel.runtime.completion import Completion
 from monokernel.runtime.engine import Engine
 from monokernel.runtime.params import SamplingParams
@@ -53,14 +54,20 @@ def table(replies: dict[str, list[Completion]]) -> str:
 @click.option("-m", "--model", default="HuggingFaceTB/SmolLM2-360M-Instruct", show_default=True)
 @click.option("--device", default="auto", show_default=True, metavar="auto|cuda|cuda:N|cpu")
 @click.option("-n", "--max-tokens", type=click.IntRange(1, 4096), default=128, show_default=True)
-def main(model: str, device: str, max_tokens: int) -> None:
+@click.option("--prefill", type=click.Choice(PREFILL_CHOICES), default="auto", show_default=True)
+def main(model: str, device: str, max_tokens: int, prefill: str) -> None:
     try:
         if (loaded := load_model(model)).synthetic:
             raise MonokernelError(
                 f"{model} has random weights, so its drafts mean nothing. Use a trained model."
             )
         with Engine(
-            loaded, device=device, max_batch=1, max_context=512 + max_tokens, speculate="lookup"
+            loaded,
+            device=device,
+            max_batch=1,
+            max_context=512 + max_tokens,
+            speculate="lookup",
+            prefill=prefill,
         ) as engine:
             click.echo(table(measure(engine, TASKS, max_tokens)))
     except MonokernelError as error:

@@ -11,7 +11,7 @@ from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, cast
 
 import monokernel
 from monokernel.bench.settings import Settings
@@ -23,6 +23,7 @@ from monokernel.jit.tuned import load_tuned
 from monokernel.jit.tuning import MEASURED, Tuning, default_tuning
 from monokernel.loader.model import Model, display_name, load_model
 from monokernel.loader.synthetic.shapes import PREFIX, Synthetic, write_synthetic
+from monokernel.runtime.backends.cuda.device import CudaDevice
 from monokernel.runtime.backends.cuda.driver import Gpu
 from monokernel.runtime.engine import Engine
 
@@ -63,9 +64,10 @@ class Subject:
     @cached_property
     def tuning(self) -> Tuning | None:
         """The stored winner, unless the settings fix one. None on the cpu."""
-        if (gpu := self._gpu) is None:
-            return None
-        changes: dict[str, Any] | None = self.settings.tuning
+        return self._tuning(self.settings.tuning) if self._gpu else None
+
+    def _tuning(self, changes: dict[str, Any] | None) -> Tuning:
+        gpu = self.gpu
         stored = load_tuned(self.model.outline, gpu.name, gpu.sms) if changes is None else None
         tuning = stored or replace(default_tuning(gpu.arch), **(changes or {}))
         if stored or changes or gpu.arch in MEASURED or tuning == tuning.plain:
@@ -82,8 +84,24 @@ class Subject:
             weights, gpu.arch, blocks=gpu.sms, shared_bytes=gpu.shared_bytes, tuning=tuning, kv_type=kv_type
         )
 
-    def engine(self, users: int, context: int, **options: Any) -> Engine:
-        options |= {"device": self.settings.device, "max_batch": users, "max_context": context}
+    @cached_property
+    def checks(self) -> bool:
+        """Whether `Engine` takes this tuning by itself, and so puts it through the first-use check."""
+        return self._gpu is not None and self.tuning == self._tuning(None)
+
+    def engine(self, users: int, context: int, *, checked: bool = False, **options: Any) -> Engine:
+        """It runs the subject's tuning, and never the plain forms in its place.
+
+        Prompts are timed on one that is `checked`, as a user's is, since the check decides how they run.
+        """
+        s = self.settings
+        options |= {"device": s.device, "prefill": s.prefill, "max_batch": users, "max_context": context}
+        if checked and self.checks:
+            engine = Engine(self.model, **options)
+            ran = cast(CudaDevice, engine._device).plan.tuning
+            if ran == self.tuning or ran != ran.plain:
+                return engine
+            engine.close()
         return Engine(self.model, _tuning=self.tuning, **options)
 
     @contextmanager
@@ -103,6 +121,7 @@ class Subject:
             "commit": self.settings.commit or checkout_commit(),
             "model": model_name(self.settings.model),
             "synthetic": self.model.synthetic,
+            "prefill": self.settings.prefill,
             "python": platform.python_version(),
             "host_cores": os.cpu_count(),
         }

@@ -60,17 +60,16 @@ def measure(subject: Subject) -> Iterator[dict[str, Any]]:
         raise Skipped("the model has no chat template")
     # A reply that is tokenized again after compaction may come out longer.
     context = s.prompts[-1] + s.growth + 4 * (s.tool_tokens + 2 * s.reply_tokens) + _MARKUP_TOKENS
-    with subject.engine(max(s.users, 2), context) as engine:
+    with subject.engine(max(s.users, 2), context, checked=True) as engine:
         words = Words(engine.tokenizer, engine.config.vocab)
-        time_steps(
-            engine, [Prompts(engine.config.vocab).fresh(16)], min(s.steps, s.reply_tokens)
-        )  # Warms up.
+        warm_up = Prompts(engine.config.vocab).fresh(s.tool_tokens)
+        time_steps(engine, [warm_up], min(s.steps, s.reply_tokens))
         for users in sorted({1, s.users}, reverse=True):
             with ExitStack() as stack:
                 system = words.text(s.prompts[-1])
                 sessions = [stack.enter_context(engine.session(system=system)) for _ in range(users)]
                 turns = asyncio.run(converse(sessions, words, s))
-            yield {"users": users, "system": s.prompts[-1]} | summarise(turns)
+            yield {"users": users} | s.agent_case | summarise(turns)
 
 
 async def converse(sessions: Sequence[Session], words: Words, s: Settings) -> list[Turn]:

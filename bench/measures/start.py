@@ -24,7 +24,7 @@ def measure(subject: Subject) -> Iterator[dict[str, Any]]:
 
     def open_engine() -> float:
         began = perf_counter()
-        with Engine(model, device="cuda", max_batch=1, max_context=s.contexts[0]):
+        with Engine(model, device="cuda", max_batch=1, max_context=s.contexts[0], prefill=s.prefill):
             seconds = perf_counter() - began
         for _, failure in verdicts.Verdicts(card.identity(gpu)).failures():
             raise MonokernelError(f"The kernel's fast forms failed their first-use check. {failure}")

@@ -78,7 +78,7 @@ class Timeline:
 
 
 def measure(subject: Subject, folder: Path) -> Iterator[dict[str, Any]]:
-    """The step behind each target. The first is also saved for Perfetto. The stamps slow a step a little."""
+    """The steps of the decode targets, and a short prompt's. The first is also saved for Perfetto."""
     s, tuning = subject.settings, replace(subject.plan().tuning, trace=True)
     first, last, middle = s.contexts[0], s.contexts[-1], s.prompts[-1] // 2
     cases: list[tuple[dict[str, int], list[Row] | Span]] = [

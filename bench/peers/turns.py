@@ -43,7 +43,7 @@ class Case:
 def open_engine(subject: Subject) -> Engine:
     s = subject.settings
     longest = max(s.contexts[0] + reply_room(s.steps), s.prompts[-1] + 1)
-    return subject.engine(min(s.users + 1, MAX_SLOTS), longest)
+    return subject.engine(min(s.users + 1, MAX_SLOTS), longest, checked=True)
 
 
 def compare(engine: Engine, peer: Peer, s: Settings) -> Iterator[dict[str, Any]]:

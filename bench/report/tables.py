@@ -99,6 +99,8 @@ def _conditions(result: Result) -> Iterable[str]:
             facts.append(f"{name} {' to '.join(f'{mhz:,}' for mhz in sorted({min(seen), max(seen)}))} MHz")
     if "cuda" in result:
         facts += [f"driver {result['driver'] or 'unknown'}", f"NVRTC {result['nvrtc']}"]
+    if result.get("prefill", "auto") != "auto":
+        facts.append(f"`--prefill {result['prefill']}`")
     facts += [f"commit {result['commit'] or 'unknown'}", result["date"]]
     yield f"{', '.join(facts)}. Model: `{result['model']}`{' (random weights)' * result['synthetic']}."
 
@@ -191,18 +193,22 @@ def _decode(rows: Rows, bandwidth: float | None) -> Iterable[str]:
 
 
 def _prefill(rows: Rows) -> Iterable[str]:
+    forced = {"wide_ms": "All wide, ms", "steps_ms": "All in steps, ms"} if "wide_ms" in rows[0] else {}
     yield table(
-        ["New tokens", "Cached tokens", "First token, ms", "New tokens a second"],
+        ["New tokens", "Cached tokens", "First token, ms", "New tokens a second", *forced.values()],
         (
             [
                 f"{r['prompt']:,}",
                 f"{r.get('cached', 0):,}",
                 f"{r['median_ms']:,.1f}",
                 f"{1e3 * r['prompt'] / r['median_ms']:,.0f}",
+                *(f"{r[key]:,.1f}" for key in forced),
             ]
             for r in rows
         ),
     )
+    if "wide_from" in rows[0]:
+        yield f"Here a pass is taken to be faster than steps from {rows[0]['wide_from']:,} tokens on."
 
 
 def _agent(rows: Rows) -> Iterable[str]:

@@ -3,87 +3,132 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from monokernel.bench.report.markdown import table
 from monokernel.bench.report.peer_tables import best_of_peer, both_on_gpu
-from monokernel.bench.settings import HEADLINE_MODELS
+from monokernel.bench.settings import HEADLINE_MODELS, Settings
 from monokernel.bench.store import Result, Results, by_model
 
 MODEL, K_QUANT_MODEL = HEADLINE_MODELS[:2]
 _DEFAULTS = {"shared": 0, "cached": 0, "kv_type": "f16"}
 
 
-def render_targets(results: Results, *, linked: bool = False) -> str | None:
-    """None unless some figure was measured on a GPU, for the model that the targets are for.
+@dataclass(frozen=True, slots=True)
+class _Target:
+    name: str
+    measured: float | None
+    target: float | None
+    goal: float | None
+    style: str
+    #: The part whose own table has the figure.
+    part: str | None = None
 
-    If `linked`, a figure that stands in a part's own table is a link to that.
-    """
-
-    def runs(part: str, model: str = MODEL) -> list[Result]:
-        return [run for run in by_model(results, part).get(model, []) if run.get("measured_on") == "gpu"]
-
-    def find(part: str, key: str, model: str = MODEL, **wanted: Any) -> Mapping[str, Any]:
-        """The case's row, commit and part. `headline` has some of the same cases; the later run counts."""
-        current = [(name, run) for name in ("headline", part) for run in runs(name, model)[:1]]
-        rows = (
-            row | {"commit": run["commit"], "part": name}
-            for name, run in sorted(current, key=lambda named: named[1]["date"], reverse=True)
-            for row in run["rows"]
+    def cells(self, linked: bool) -> list[str]:
+        measured, target, goal = (
+            "" if x is None else self.style.format(x) for x in (self.measured, self.target, self.goal)
         )
-        return next((row for row in rows if key in row and wanted.items() <= (_DEFAULTS | row).items()), {})
+        if linked and self.part:
+            measured = f"[{self.part}](#{self.part})"
+        return [self.name, measured, target, goal, self._verdict()]
 
+    def _verdict(self) -> str:
+        """A lone target is a ceiling, and a lone goal a floor."""
+        if self.measured is None:
+            return "not measured"
+        if self.target is None:
+            return "goal met" if self.goal and self.measured >= self.goal else "missed"
+        if self.goal is None:
+            return "target met" if self.measured <= self.target else "missed"
+        progress = (self.measured - self.target) / (self.goal - self.target)
+        return "goal met" if progress >= 1 else "target met" if progress >= 0 else "missed"
+
+
+def render_targets(results: Results, *, linked: bool = False) -> str | None:
+    """None unless some figure was measured on a GPU, for a model that the targets are for.
+
+    If `linked`, a figure of Q4_0's that stands in a part's own table is a link to that.
+    """
+    steps, turns = _steps(results), _turns(results)
+    if all(target.measured is None for target in steps + turns):
+        return None
+    first, second = (
+        table(["Case", "Measured", "Target", "Goal", "Outcome"], (target.cells(linked) for target in targets))
+        for targets in (steps, turns)
+    )
+    return (
+        "### Targets\n\nThey are set for Qwen3-1.7B in Q4_0 on an H100, with sampling on, f16 KV and a "
+        f"context of 256 unless another is given. Steps are means.\n\n{first}\n\n"
+        f"Those for prompts and agents are set for Q4_K_M, with the default settings.\n\n{second}\n"
+    )
+
+
+def _steps(results: Results) -> list[_Target]:
     def step(batch: int, context: int, shared: int = 0, model: str = MODEL) -> Mapping[str, Any]:
         how = {"kv_type": "f16", "sampling": "sampled", "launch": "burst"}
-        return find("decode", "p99_us", model, batch=batch, context=context, shared=shared, **how)
+        return _find(results, "decode", "p99_us", model, batch=batch, context=context, shared=shared, **how)
 
-    one, ten, shared, k_quant = (
-        step(1, 256),
-        step(10, 256),
-        step(10, 4096, 3072),
-        step(1, 256, 0, K_QUANT_MODEL),
-    )
+    def mean(name: str, row: Mapping[str, Any], target: float, goal: float) -> _Target:
+        return _Target(name, row.get("mean_us"), target, goal, "{:,.0f} µs", row.get("part"))
+
+    one, ten, shared = step(1, 256), step(10, 256), step(10, 4096, 3072)
+    k_quant = step(1, 256, 0, K_QUANT_MODEL)
     speedup = None
-    if case := find("compare", "ours_us", case="decode", batch=1, context=256):
-        best = best_of_peer(runs("compare"), case)
+    if case := _find(results, "compare", "ours_us", MODEL, case="decode", batch=1, context=256):
+        best = best_of_peer(_runs(results, "compare", MODEL), case)
         speedup = best[1]["peer_us"] / case["ours_us"] if best and both_on_gpu(*best) else None
     alike = one and k_quant and one["commit"] == k_quant["commit"]
     k_quant_cost = k_quant["mean_us"] / one["mean_us"] - 1 if alike else None
     spread = max((row["p99_us"] / row["median_us"] for row in (one, ten, shared) if row), default=None)
-    prefill = find("prefill", "median_ms", prompt=3072, cached=0)
-    figures = [
-        ("One user, a token", one.get("mean_us"), 700, 450, "{:,.0f} µs"),
-        ("One user, speed over llama.cpp's best", speedup, 2, 3, "{:.2f}×"),
-        ("Ten users, a step", ten.get("mean_us"), 1050, 650, "{:,.0f} µs"),
-        ("Ten users at 4,096 with 3,072 shared, a step", shared.get("mean_us"), 1800, 1150, "{:,.0f} µs"),
-        ("p99 over median, the worst of those cases", spread, 1.3, 1.1, "{:.2f}"),
-        ("Prefill of 3,072 tokens", prefill.get("median_ms"), 200, 100, "{:,.0f} ms"),
-        ("Qwen3-1.7B Q4_K_M within 8% of Q4_0, for one user", k_quant_cost, 0.08, None, "{:+.1%}"),
+    cold = _find(results, "prefill", "median_ms", MODEL, prompt=3072, cached=0, prefill="auto")
+    return [
+        mean("One user, a token", one, 700, 450),
+        _Target("One user, speed over llama.cpp's best", speedup, 2, 3, "{:.2f}×"),
+        mean("Ten users, a step", ten, 1050, 650),
+        mean("Ten users at 4,096 with 3,072 shared, a step", shared, 1800, 1150),
+        _Target("p99 over median, the worst of those cases", spread, 1.3, 1.1, "{:.2f}"),
+        _Target("Prefill of 3,072 tokens", cold.get("median_ms"), 200, 100, "{:,.0f} ms", cold.get("part")),
+        _Target("Qwen3-1.7B Q4_K_M within 8% of Q4_0, for one user", k_quant_cost, 0.08, None, "{:+.1%}"),
     ]
-    if all(measured is None for _, measured, *_ in figures):
-        return None
-    sources = [one, {}, ten, shared, {}, prefill, {}]
-    lines = (
-        [
-            name,
-            "" if x is None else "[{0}](#{0})".format(row["part"]) if linked and row else style.format(x),
-            style.format(target),
-            "" if goal is None else style.format(goal),
-            _verdict(x, target, goal),
-        ]
-        for (name, x, target, goal, style), row in zip(figures, sources, strict=True)
-    )
-    return (
-        "### Targets\n\nThey are set for Qwen3-1.7B in Q4_0 on an H100, with sampling on, f16 KV and a "
-        "context of 256 unless another is given. Steps are means.\n\n"
-        f"{table(['Case', 'Measured', 'Target', 'Goal', 'Outcome'], lines)}\n"
-    )
 
 
-def _verdict(measured: float | None, target: float, goal: float | None) -> str:
-    if measured is None:
-        return "not measured"
-    if goal is None:
-        return "target met" if measured <= target else "missed"
-    progress = (measured - target) / (goal - target)
-    return "goal met" if progress >= 1 else "target met" if progress >= 0 else "missed"
+def _turns(results: Results) -> list[_Target]:
+    def find(part: str, key: str, **wanted: Any) -> Mapping[str, Any]:
+        return _find(results, part, key, K_QUANT_MODEL, prefill="auto", **wanted)
+
+    cold, delta = (
+        find("prefill", "median_ms", prompt=prompt, cached=cached).get("median_ms")
+        for prompt, cached in ((3072, 0), (128, 3072))
+    )
+    # PyTorch prefills every type as f16, so its run on either file counts.
+    peers = [run for model in (MODEL, K_QUANT_MODEL) for run in _runs(results, "pytorch", model)]
+    best = best_of_peer(peers, {"case": "prefill", "prompt": 3072})
+    speedup = best[1]["peer_us"] / (1e3 * cold) if cold and best and both_on_gpu(*best) else None
+    one, ten = (find("agent", "gap_ms", users=users, **Settings().agent_case) for users in (1, 10))
+    alone, together = (row["generated_tokens"] / row["seconds"] if row else None for row in (one, ten))
+    compacted = ten.get("first_token_ms", {}).get("compacted", {}).get("median")
+    return [
+        _Target("3,072 tokens, cold", cold, 30, 15, "{:,.1f} ms"),
+        _Target("The same, speed over PyTorch's in f16", speedup, None, 1, "{:.2f}×"),
+        _Target("128 new tokens on 3,072", delta, 3, 1.5, "{:,.1f} ms"),
+        _Target("One agent, reply tokens a second over the run", alone, 1150, 1700, "{:,.0f}"),
+        _Target("Ten agents, likewise", together, 4500, 7000, "{:,.0f}"),
+        _Target("Ten agents, first token after a compaction, median", compacted, 80, 30, "{:,.1f} ms"),
+        _Target("Ten agents, p99 between tokens", ten.get("gap_ms", {}).get("p99"), 3, 2, "{:,.1f} ms"),
+    ]
+
+
+def _runs(results: Results, part: str, model: str) -> list[Result]:
+    return [run for run in by_model(results, part).get(model, []) if run.get("measured_on") == "gpu"]
+
+
+def _find(results: Results, part: str, key: str, model: str, **wanted: Any) -> Mapping[str, Any]:
+    """The case's row, commit and part. `headline` has some of the same cases; the later run counts."""
+    current = [(name, run) for name in ("headline", part) for run in _runs(results, name, model)[:1]]
+    rows = (
+        row | {"commit": run["commit"], "prefill": run.get("prefill", "auto"), "part": name}
+        for name, run in sorted(current, key=lambda named: named[1]["date"], reverse=True)
+        for row in run["rows"]
+    )
+    return next((row for row in rows if key in row and wanted.items() <= (_DEFAULTS | row).items()), {})

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 import click
 
 from monokernel.bench.settings import HEADLINE_MODELS, Settings, mention_retired, parse_tuning
+from monokernel.cli._options import prefill_option
 from monokernel.jit.tuning import RETIRED, Tuning
 from monokernel.limits import MAX_SLOTS
 
@@ -76,6 +77,7 @@ _OPTIONS: dict[str, Callable[[Any], Any]] = {
         metavar="KNOB=N,...",
         help="Changes to the card's default tuning, or `default`. Either overrides a stored tuning.",
     ),
+    "prefill": prefill_option,
     "batches": _setting("batches", _Numbers(MAX_SLOTS), "Users who decode together."),
     "contexts": _setting(
         "contexts", _Numbers(_MAX_TOKENS), "Cached tokens. Users share 3/4 of the greatest."
@@ -119,23 +121,26 @@ _PARTS = {
     ),
     "decode": (
         "Token-to-token time, by batch, context and feature.",
-        "tuning batches contexts steps repeats users",
+        "tuning prefill batches contexts steps repeats users",
     ),
-    "prefill": ("Time to first token, cold and for a delta.", "tuning prompts deltas repeats"),
+    "prefill": (
+        "Time to first token, cold and for a delta, with wide beside steps.",
+        "tuning prefill prompts deltas repeats",
+    ),
     "agent": (
         "Persistent users with a shared prompt, tool results and compaction.",
-        "tuning prompts users turns tool_tokens reply_tokens growth",
+        "tuning prefill prompts users turns tool_tokens reply_tokens growth",
     ),
     "trace": ("Where a step's time goes. With --out, also for Perfetto.", "tuning contexts prompts users"),
     "compare": (
         "The same file on llama.cpp, interleaved.",
-        "tuning contexts steps prompts repeats users peer peer_build",
+        "tuning prefill contexts steps prompts repeats users peer peer_build",
     ),
     "pytorch": (
         "The same model in PyTorch under CUDA graphs, interleaved.",
-        "tuning contexts steps prompts repeats users",
+        "tuning prefill contexts steps prompts repeats users",
     ),
-    "start": ("Time to open an engine, with and without the first-use check.", "contexts repeats"),
+    "start": ("Time to open an engine, with and without the first-use check.", "prefill contexts repeats"),
 }
 _PART_NAMES = _Names("part", ["doctor", *_PARTS, "headline"])
 _FOLDER = click.Path(file_okay=False, path_type=Path)
@@ -259,6 +264,7 @@ def run_all(model: str, **options: Any) -> None:
     "device",
     "commit",
     "tuning",
+    "prefill",
     "contexts",
     "steps",
     "prompts",

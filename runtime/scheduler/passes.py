@@ -7,7 +7,7 @@ from dataclasses import replace
 from math import ceil
 
 from monokernel.limits import NARROW_ROWS, WIDE_TILE
-from monokernel.runtime.backends.interface import Slice, Span, Wide
+from monokernel.runtime.backends.interface import Capacity, Slice, Span, Wide
 from monokernel.runtime.backends.pace import LAUNCH_SECONDS
 from monokernel.runtime.scheduler.batch import Setup, WidePrefill, WideScore, share
 from monokernel.runtime.scheduler.request import Request
@@ -99,6 +99,14 @@ class Passes:
         if request.evaluated + count == _end(span):
             del self.members[request]
         return WideScore(setup, request, first, count)
+
+
+def passes_for(capacity: Capacity) -> Passes | None:
+    """None if every prompt goes in steps."""
+    wide, forced = capacity.wide, capacity.prefill == "wide"
+    if wide and (forced or (capacity.prefill == "auto" and wide.least <= wide.tokens)):
+        return Passes(wide, forced)
+    return None
 
 
 def _end(span: Span) -> int:

@@ -8,7 +8,7 @@ from monokernel.limits import MAX_BURST, MAX_DRAFT, PAGE_SIZE
 from monokernel.runtime.backends.interface import Capacity, PageRun
 from monokernel.runtime.scheduler.batch import Batch, Decode, Prefill, Score, Setup, share
 from monokernel.runtime.scheduler.pages import pages_for
-from monokernel.runtime.scheduler.passes import Passes
+from monokernel.runtime.scheduler.passes import passes_for
 from monokernel.runtime.scheduler.prefixes import PrefixCache, common_length
 from monokernel.runtime.scheduler.request import Request
 
@@ -47,8 +47,7 @@ class Scheduler:
         #: Pages ran out, so nobody is admitted until somebody leaves.
         self._full = False
         self._scored_last = False
-        wide, forced = capacity.wide, capacity.prefill == "wide"
-        self._passes = Passes(wide, forced) if wide and (forced or wide.least <= wide.tokens) else None
+        self._passes = passes_for(capacity)
         #: Whether the last launch was in steps, which makes it a pass's turn.
         self._stepped = False
 

@@ -118,6 +118,16 @@ def test_prefill_times_just_the_new_tokens_up_to_the_first_token(on_cpu, steps, 
     assert found == [(16, 0, [1000] * 2), (40, 0, [3000] * 2), (5, 40, [1000] * 2), (20, 40, [2000] * 2)]
 
 
+def test_prefill_sets_wide_beside_steps_where_the_device_has_both(on_cpu, steps, monkeypatch):
+    """The clock counts steps. Wide, only the last token takes one."""
+    monkeypatch.setattr(users, "perf_counter", lambda: len(steps))
+    result = on_cpu("prefill", "--prefill", "wide", "--prompts", 40, "--deltas", 20, "--repeats", 1)
+    found = [(row["median_ms"], row["wide_ms"], row["steps_ms"]) for row in result["rows"]]
+    assert found == [(1000, 1000, 3000), (1000, 1000, 2000)]
+    text = render("prefill", {"prefill": result})
+    assert "`--prefill wide`" in text and "All in steps, ms" in text and "3,000.0" in text
+
+
 def test_a_prompt_that_should_be_cold_and_is_not_is_an_error():
     with Subject(Settings("synthetic:tiny", "cpu")).engine(2, 64) as engine:
         users.time_first_token(engine, prompt := list(range(20)))

@@ -33,8 +33,9 @@ def cells(text, start):
     return [cell.strip() for cell in line.split("|")[2:-1]]
 
 
-def outcomes(results):
-    lines = [[cell.strip() for cell in line.split("|")] for line in render_targets(results).splitlines()[-7:]]
+def outcomes(results, index=0):
+    table = [block for block in render_targets(results).split("\n\n") if block.startswith("|")][index]
+    lines = [[cell.strip() for cell in line.split("|")] for line in table.splitlines()[2:]]
     return [(line[2], line[5]) for line in lines]
 
 
@@ -104,6 +105,33 @@ def test_each_target_is_judged_by_its_own_case():
     ]
     assert render_targets({"decode": result(CELL)}) is None
     assert render_targets({"decode": results["decode"] | {"measured_on": "emulator"}}) is None
+
+
+def test_prompts_and_agents_are_judged_on_q4_k_m_with_the_default_path_and_workload():
+    q4_0, q4_k_m = "synthetic:qwen3-1.7b", "synthetic:qwen3-1.7b:Q4_K_M"
+    cold = PREFILL | {"median_ms": 25, "wide_ms": 1, "steps_ms": 1}
+    delta = {"prompt": 128, "cached": 3072, "median_ms": 3.5}
+    one = {"users": 1, "system": 3072, "turns": 12, "tool_tokens": 128, "reply_tokens": 96, "growth": 1024}
+    one |= {"generated_tokens": 3600, "seconds": 2, "gap_ms": {"p99": 1}}
+    ten = one | {"users": 10, "seconds": 0.75, "gap_ms": {"p99": 2.5}}
+    ten["first_token_ms"] = {"later": {"median": 9}, "compacted": {"median": 90}}
+    results = {
+        "prefill": result(delta | {"cached": 0}, cold, delta, model=q4_k_m),
+        "agent": result(ten | {"tool_tokens": 8, "seconds": 0.1}, ten, one, model=q4_k_m),
+        "pytorch": result(CASE | {"prompt": 3072, "peer_us": 20e3}, model=q4_0),
+    }
+    assert outcomes(results, 1) == [
+        ("25.0 ms", "target met"),
+        ("0.80×", "missed"),
+        ("3.5 ms", "missed"),
+        ("1,800", "goal met"),
+        ("4,800", "target met"),
+        ("90.0 ms", "missed"),
+        ("2.5 ms", "target met"),
+    ]
+    for change in ({"model": q4_0}, {"prefill": "wide"}):
+        others = {part: run | change for part, run in results.items()} | {"decode": result(CELL, model=q4_0)}
+        assert outcomes(others, 1) == [("", "not measured")] * 7
 
 
 @pytest.mark.parametrize(
