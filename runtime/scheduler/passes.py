@@ -13,7 +13,7 @@ from monokernel.runtime.scheduler.batch import Setup, WidePrefill, WideScore, sh
 from monokernel.runtime.scheduler.request import Request
 
 #: A slice that takes turns with steps lasts this many steps at a short context. Each token waits for one.
-SLICE_STEPS = 2.25
+SLICE_STEPS = 2
 #: A slice that has the device to itself. A cancel or a newcomer waits for one.
 ALONE_SECONDS = 0.016
 
@@ -78,7 +78,7 @@ class Passes:
         last = self._slice
         if not (left := self._wide.layers - (first := last.layers.stop)):
             return self._score(setup)
-        seconds = max(self._beside_seconds, ALONE_SECONDS) if alone else self._beside_seconds
+        seconds = ALONE_SECONDS if alone else self._beside_seconds
         slices = ceil(left / max(1, int(seconds / self._layer_seconds)))
         layers = range(first, first + ceil(left / slices))  # Even slices make the longest wait the least.
         self._slice = Slice(last.spans, layers, last.dropped, last.scored)

@@ -11,6 +11,7 @@ from monokernel.runtime.scheduler.pages import pages_for
 from monokernel.runtime.scheduler.passes import passes_for
 from monokernel.runtime.scheduler.prefixes import PrefixCache, common_length
 from monokernel.runtime.scheduler.request import Request
+from monokernel.runtime.scheduler.turns import Turn
 
 #: Positions mapped beyond the next burst's while there is room, so that few launches need a mapping.
 LOOKAHEAD = 256
@@ -48,8 +49,7 @@ class Scheduler:
         self._full = False
         self._scored_last = False
         self._passes = passes_for(capacity)
-        #: Whether the last launch was in steps, which makes it a pass's turn.
-        self._stepped = False
+        self._turn = Turn.STEPS
 
     def add(self, request: Request) -> None:
         if request.limit > self._capacity.max_context:
@@ -76,11 +76,13 @@ class Scheduler:
 
     def plan(self) -> Batch | None:
         """The work of the next launch, or None if there is no request. No launch may be in flight."""
-        if self._stepped and self._passes and self._passes.members:
+        if (passes := self._passes) and passes.members and self._turn.slice_is_next(newcomers=self._admits()):
             # The device idles meanwhile, so slots and pages wait for the next step, which is planned in time.
-            self._stepped = False
-            return self._passes.advance(Setup(), alone=False)
-        while self._admits():
+            self._turn = Turn.SLICE
+            return passes.advance(Setup(), alone=False)
+        if not self.running:
+            self._turn = Turn.STEPS
+        while self._admits() and self._turn.admits:
             taken = {other.slot for other in self.running}
             self.waiting[0].slot = min(set(range(self._capacity.slots)) - taken)
             self.running.append(self.waiting.popleft())
@@ -219,15 +221,17 @@ class Scheduler:
     def _pack(self, setup: Setup) -> Batch:
         """A pass takes turns with the steps of the requests that are neither in it nor waiting for one."""
         stepping = joined = [request for request in self.running if request.pages]
-        if (passes := self._passes) and ((queued := passes.queued(joined)) or passes.members):
-            stepping = [r for r in joined if r not in queued and r not in passes.members]
-            if self._stepped or not stepping:
-                self._stepped = False
-                if not passes.members:
-                    passes.begin(queued, self._capacity.rows - len(stepping))
-                return passes.advance(setup, alone=not stepping)
-        self._stepped = True
-        return self._step(setup, stepping, alone=len(joined) == 1)
+        if passes := self._passes:
+            queued, newcomers = passes.queued(joined), bool(setup.joining) or self._admits()
+            if pass_waits := bool(queued or passes.members):
+                stepping = [r for r in joined if r not in queued and r not in passes.members]
+                if not stepping or self._turn.slice_is_next(newcomers=newcomers):
+                    if not passes.members:
+                        passes.begin(queued, self._capacity.rows - len(stepping))
+                    self._turn = Turn.SLICE if stepping else Turn.SLICE_ALONE
+                    return passes.advance(setup, alone=not stepping and not self._admits())
+            self._turn = self._turn.after_step(pass_waits=pass_waits, newcomers=newcomers)
+        return self._step(setup, stepping, alone=len(joined) == 1 and not self._admits())
 
     def _step(self, setup: Setup, requests: list[Request], *, alone: bool) -> Batch:
         """A decode if some row can sample, and else a prefill. A score takes turns with either."""
@@ -256,7 +260,7 @@ class Scheduler:
         batch = Decode(setup)
         for request, count in (dict.fromkeys(decoding, 1) | shares).items():
             batch.add(request, count)
-        if len(decoding) == len(self.running):
+        if len(decoding) == len(self.running) and not self._admits():
             batch.steps = self._burst_steps()
             batch.extend_at = batch.steps - _lead(batch.steps)
         return batch

@@ -60,6 +60,21 @@ def test_every_command_that_sizes_a_pool_refuses_one_under_a_context(refusal, ti
     assert "32 tokens cannot hold one context of 64" in message
 
 
+@pytest.mark.parametrize(
+    "command",
+    ["generate hi", "chat", "serve --port 0", "perplexity -f - -c 32", "bench prefill", "bench agent"],
+)
+def test_every_command_that_opens_an_engine_hands_it_the_prefill_path(
+    refusal, tiny_model, monkeypatch, command
+):
+    def open_device(name, weights, capacity, *rest):
+        raise MonokernelError(f"It was asked for {capacity.prefill}.")
+
+    monkeypatch.setattr("monokernel.runtime.engine.open_device", open_device)
+    arguments = (*command.split(), "-m", tiny_model, "--device", "cpu")
+    assert "asked for wide" in refusal(*arguments, "--prefill", "wide", stdin="0123456789" * 4)
+
+
 def test_inspect_gives_qwen3s_bytes_per_token(cli_json):
     facts = cli_json("inspect", "synthetic:qwen3-1.7b", "--json")
     per_layer = (2 * 2048 + 2 * 1024 + 3 * 6144) * 2048 * 18 // 32

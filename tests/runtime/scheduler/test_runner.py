@@ -12,7 +12,7 @@ from monokernel.runtime.scheduler.runner import Runner, Stats
 from monokernel.runtime.scheduler.scheduler import LEAD
 from monokernel.runtime.scoring import Scoring
 from monokernel.runtime.stops import StopFilter
-from tests.runtime.fakes import ChecksumDevice, continuation, next_token, reply_to, said
+from tests.runtime.fakes import PATHS, ChecksumDevice, continuation, next_token, reply_to, said
 
 either_pace = pytest.mark.parametrize("runs_ahead", [False, True])
 
@@ -159,7 +159,8 @@ def test_scoring_shares_the_device_with_a_reply_in_progress():
     assert said(job) == continuation([5], 50)
 
 
-def test_ctrl_c_at_any_line_cancels_cleanly_and_never_corrupts_a_bystander():
+@pytest.mark.parametrize("path", ["steps", pytest.param("auto", marks=pytest.mark.slow)])
+def test_ctrl_c_at_any_line_cancels_cleanly_and_never_corrupts_a_bystander(path):
     def interrupt_at(line):
         seen = 0
 
@@ -176,7 +177,8 @@ def test_ctrl_c_at_any_line_cancels_cleanly_and_never_corrupts_a_bystander():
         return trace
 
     for line in range(1, 10_000):
-        device, waited, bystander = ChecksumDevice(slots=2), reply_to(range(3), 4), reply_to(range(18), 6)
+        device = ChecksumDevice(slots=2, **PATHS[path])
+        waited, bystander = reply_to(range(3), 4), reply_to(range(18), 6)
         runner, previous = running(device, waited, bystander, burst=2), sys.gettrace()
         sys.settrace(interrupt_at(line))
         try:
@@ -200,8 +202,9 @@ def test_ctrl_c_at_any_line_cancels_cleanly_and_never_corrupts_a_bystander():
     assert 100 < line < 9_999
 
 
-def test_many_threads_each_get_their_own_reply():
-    device = ChecksumDevice(slots=4)
+@pytest.mark.parametrize("path", ["steps", "auto"])
+def test_many_threads_each_get_their_own_reply(path):
+    device = ChecksumDevice(slots=4, **PATHS[path])
     device.before_step = lambda: time.sleep(0)  # Lets other threads in, as the GPU's poll does.
     runner = running(device)
 
