@@ -63,7 +63,7 @@ class Capacity:
     prefill_chunk: int = PREFILL_CHUNK
     #: One of PREFILL_CHOICES. With "wide", every token that need not sample goes wide, however few they are.
     prefill: str = "steps"
-    #: Set by a device that was not asked for "steps", if it can prefill wide.
+    #: Set by a device that was not asked for "steps", if it can prefill wide. The cpu must be asked.
     wide: Wide | None = None
 
 
@@ -118,8 +118,9 @@ class Slice:
     """Some layers of a *pass*, which takes many tokens through the model together.
 
     A pass's slices have the same spans, each of its own slot, and come in order from layer 0 to the last.
-    Other launches may come between them. A pass may be given up at any point: the next slice from layer 0
-    begins a new one. The spans' KV is whole only after the last layer.
+    Other launches may come between them, and so may `map_pages`, which leaves a span's own pages in place
+    but may exchange an earlier one for its twin. A pass may be given up at any point: the next slice from
+    layer 0 begins a new one. The spans' KV is whole only after the last layer.
     """
 
     spans: Sequence[Span]

@@ -37,6 +37,8 @@ class Traffic(RuleBasedStateMachine):
         self.scheduler = self.runner._scheduler
         self.sequences = [list(range(100))]
         self.expected = {}
+        #: A slice cannot be stopped. These are the pages that were left during one, with its number.
+        self.left = set()
 
     def prompt(self, source, cut, novel):
         start = self.sequences[source % len(self.sequences)][:cut]
@@ -78,7 +80,8 @@ class Traffic(RuleBasedStateMachine):
     @precondition(lambda self: self.expected)
     @rule(index=st.integers(0, 20))
     def cancel(self, index):
-        self.runner.cancel(list(self.expected)[index % len(self.expected)])
+        self.runner.cancel(job := list(self.expected)[index % len(self.expected)])
+        self.left |= {(page, len(self.device.slices)) for page in job.pages}
 
     @precondition(lambda self: self.expected)
     @rule(turns=st.sampled_from([30, 1, 2, 7]))
@@ -91,7 +94,9 @@ class Traffic(RuleBasedStateMachine):
             assert got == (expected[: len(got)] if job.cancelled else expected)
 
     def check_write(self, page, offset):
-        assert sum(page in job.pages for job in self.scheduler.running) == 1, "a shared page was written"
+        holders = sum(page in job.pages for job in self.scheduler.running)
+        in_flight = self.device.kinds[-1][0] == "slice" and (page, len(self.device.slices)) in self.left
+        assert holders == 1 or (in_flight and not holders), "a shared page was written"
         entry = self.scheduler.cache._entries.get(page)
         assert entry is None or offset >= len(entry.tokens), "a cached position was written"
 
