@@ -31,9 +31,11 @@ def test_bytes_and_sectors_are_counted_by_source_line(stride, sectors):
     ("stride", "word_conflicts", "vector_conflicts"), [(0, 0, 0), (1, 0, 0), (2, 1, 4), (32, 31, 28)]
 )
 def test_bank_conflicts_are_the_extra_passes(stride, word_conflicts, vector_conflicts):
-    kernels = counts(f"for k in 'words', 'vectors': module.run('shared_' + k, np.int32({stride}))")["kernels"]
+    wide = ("vectors", "tiles", "copies")
+    kernels = counts(f"for k in 'words', *{wide}: module.run('shared_' + k, np.int32({stride}))")["kernels"]
     assert kernels["shared_words"]["shared_bank_conflicts"] == word_conflicts
-    assert kernels["shared_vectors"]["shared_bank_conflicts"] == vector_conflicts
+    for name in wide:
+        assert kernels[f"shared_{name}"]["shared_bank_conflicts"] == vector_conflicts
 
 
 def test_launches_products_and_driver_calls_are_counted():

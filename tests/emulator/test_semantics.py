@@ -22,7 +22,7 @@ def slow(*values):
             for arch in ("sm_75", "sm_80", "sm_120")
         ),
         *(slow("cute", arch) for arch in ("sm_75", "sm_90")),
-        slow("triton", "sm_80"),
+        *(slow("triton", arch) for arch in ("sm_80", "sm_90")),
     ],
 )
 def test_the_checks_pass(name, arch):

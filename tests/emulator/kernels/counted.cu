@@ -20,6 +20,22 @@ __device__ void scatter_shared(int stride) {
 KERNEL shared_words(int stride) { scatter_shared<int>(stride); }
 KERNEL shared_vectors(int stride) { scatter_shared<int4>(stride); }
 
+// Each lane names 16 bytes, `stride` times that apart.
+KERNEL shared_tiles(int stride) {
+  __shared__ int4 tile[1024];
+  asm volatile("{.reg .b32 t<4>; ldmatrix.sync.aligned.m8n8.x4.shared.b16 {t0,t1,t2,t3}, [%0];}" ::"r"(
+      unsigned(__cvta_generic_to_shared(tile + threadIdx.x * stride))));
+}
+
+__device__ int4 rows[32];
+
+KERNEL shared_copies(int stride) {
+  __shared__ int4 tile[1024];
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16; cp.async.wait_all;" ::"r"(
+                   unsigned(__cvta_generic_to_shared(tile + threadIdx.x * stride))),
+               "l"(__cvta_generic_to_global(rows + threadIdx.x)));
+}
+
 KERNEL products(int count) {
 #pragma unroll 1
   for (int i = 0; i < count; ++i)

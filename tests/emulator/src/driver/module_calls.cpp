@@ -73,6 +73,7 @@ void* load_module(const char* data) {
   u64 target = module->syntax.target;
   require(target <= settings.arch && (!image.is_cubin || target / 10 == settings.arch / 10),
           CUDA_ERROR_NO_BINARY_FOR_GPU);
+  require(target == settings.arch || !module->syntax.target_only, CUDA_ERROR_NO_BINARY_FOR_GPU);
   module->syntax.sources.merge(image.sources);
   module->resources = std::move(image.resources);
   std::istringstream text(image.ptx);

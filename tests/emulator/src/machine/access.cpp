@@ -18,8 +18,8 @@ Region extent(Warp& warp, const Inst& inst, int lane, u64 generic, Use use) {
     return inst.last_region ? *inst.last_region : Region{};
   }
   if (space == Space::Shared) {
-    bool dynamic = u32(generic) >= kDynamicShared;
-    u32 start = dynamic ? kDynamicShared : kStaticShared;
+    bool dynamic = u32(generic) >= kernel.dynamic_shared_start;
+    u32 start = dynamic ? kernel.dynamic_shared_start : kStaticShared;
     return {window + start, dynamic ? launch.dynamic_shared_bytes : kernel.static_shared_bytes,
             warp.block->shared.data() + start};
   }

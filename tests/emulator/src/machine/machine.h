@@ -5,8 +5,9 @@
 #include <unordered_map>
 
 #include "machine/memory.h"
-#include "races/checker.h"
+#include "machine/warpgroup.h"
 #include "ptx/program.h"
+#include "races/checker.h"
 
 struct Block;
 struct Launch;
@@ -80,6 +81,7 @@ struct Warp {
   u64 last_poll_address = 0;
   std::array<u32, 64> recent_polls{};
   u32 poll_count = 0;
+  ProductQueue products;
 
   u32* cells(Operand operand) const { return banks[operand.bank][operand.plane].lane; }
   u32 thread(int lane) const { return index * kLanes + lane; }
@@ -103,6 +105,7 @@ struct Block {
   } last_store_before_exit;
   std::unordered_map<u32, MBarrier> mbarriers;
   std::vector<CopyQueue> copy_queues;  // by thread; empty until the first cp.async
+  std::vector<Warpgroup> warpgroups;   // empty until the first wgmma
 };
 
 struct Launch {
@@ -122,7 +125,7 @@ struct Launch {
   u64 progress = 0;    // grows whenever something happens that a spinning warp could be waiting for
   u64 vain_polls = 0;  // since the last progress
   bool polled_host = false;
-  bool ends_turn = false;    // of the block that is running
+  bool ends_turn = false;  // of the block that is running
 
   // "block 3, thread 17 at file.cuh:12: ld.global ..."
   std::string describe(u64 block_index, u32 thread, const Inst& inst) const;

@@ -19,7 +19,7 @@ std::unique_ptr<Block> start_block(Launch& launch, u64 index) {
   auto block = std::make_unique<Block>();
   block->index = index;
   block->sm = index % launch.sms;
-  block->shared.assign(kDynamicShared + launch.dynamic_shared_bytes, char(kPoison));
+  block->shared.assign(kernel.dynamic_shared_start + launch.dynamic_shared_bytes, char(kPoison));
   block->warps.resize(block->live_warps = (threads + kLanes - 1) / kLanes);
   Plane poison;
   memset(&poison, kPoison, sizeof poison);
@@ -39,6 +39,7 @@ std::unique_ptr<Block> start_block(Launch& launch, u64 index) {
 
 void finish_block(Launch& launch, const Block& block) {
   if (launch.races) launch.races->finish_block(block);
+  check_warpgroups_at_exit(block);
   for (const auto& [address, mbarrier] : block.mbarriers)
     for (const Copy& copy : mbarrier.copies)
       throw Fault{CUDA_ERROR_LAUNCH_FAILED, "copy in flight",

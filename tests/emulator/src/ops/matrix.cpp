@@ -200,6 +200,8 @@ void movmatrix(Warp& warp, const Inst& inst, Mask lanes) {
 
 }  // namespace
 
+void mma_m16n8k16(Warp& warp, const Inst& inst, Mask lanes) { mma<Halves, 2, 2>(warp, inst, lanes); }
+
 bool decode_matrix(Decoder& d) {
   if (d.opcode == "mma") {
     decode_mma(d);

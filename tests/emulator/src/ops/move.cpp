@@ -64,7 +64,8 @@ void decode_mov(Decoder& d, Type type) {
     }
   } else {
     d.emit(for_planes(type, []<class T>(T) { return lanewise([](T a) { return a; }); }), {d.result(to[0])},
-           {d.source(from[0], type)});
+           {d.source(from[0], type)})
+        .role = Role::Copy;
   }
 }
 

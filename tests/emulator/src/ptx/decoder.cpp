@@ -14,11 +14,18 @@ u64 place(u32& used, const Variable& variable) {
 
 }  // namespace
 
-Kernel decode_kernel(Module& module, const Function& entry) { return Decoder(module, entry).finish(); }
+Kernel decode_kernel(Module& module, const Function& entry) {
+  Kernel kernel = Decoder(module, entry, kDynamicShared).finish();
+  u32 start = round_up(kStaticShared + kernel.static_shared_bytes + kSharedGap, kSharedGap);
+  if (start > kDynamicShared) kernel = Decoder(module, entry, start).finish();
+  return kernel;
+}
 
-Decoder::Decoder(Module& module, const Function& entry) : module_(module), frames_(1) {
+Decoder::Decoder(Module& module, const Function& entry, u32 dynamic_shared_start)
+    : module_(module), frames_(1) {
   kernel_.module = &module;
   kernel_.name = entry.name;
+  kernel_.dynamic_shared_start = dynamic_shared_start;
   kernel_.max_threads = entry.max_threads;
   kernel_.resources = module.resources[entry.name];
   literal(0);  // what an unused operand refers to
@@ -36,6 +43,7 @@ Kernel Decoder::finish() {
     if (inst.flow == Flow::Branch) inst.target = labels_[inst.target];
   for (auto& table : kernel_.switches)
     for (u32& target : table) target = labels_[target];
+  watch_registers(kernel_, widths_.size());
   allocate_registers(kernel_, widths_);
   return std::move(kernel_);
 }
@@ -90,8 +98,8 @@ void Decoder::declare(const Variable& v, std::unordered_map<std::string, Symbol>
       scope[name] = {v.space, new_register(v.bytes > 4 ? 2 : 1).plane, v.type == kPred};
     }
   } else if (v.space == Space::Shared) {
-    scope[v.name] = {v.space,
-                     v.external ? kDynamicShared : kStaticShared + place(kernel_.static_shared_bytes, v)};
+    scope[v.name] = {v.space, v.external ? kernel_.dynamic_shared_start
+                                         : kStaticShared + place(kernel_.static_shared_bytes, v)};
   } else if (v.space == Space::Local || v.space == Space::Param) {  // a call's arguments live on the stack
     scope[v.name] = {Space::Local, place(kernel_.local_bytes, v)};
   } else {
@@ -121,9 +129,10 @@ void Decoder::decode_instruction(const Statement& statement) {
     modifiers_.push_back(rest.substr(1, rest.find('.', 1) - 1));
 
   size_t first = kernel_.code.size();
-  if (!(decode_control(*this) || decode_warp(*this) || decode_matrix(*this) || decode_async(*this) ||
-        decode_memory(*this) || decode_atomic(*this) || decode_move(*this) || decode_convert(*this) ||
-        decode_compare(*this) || decode_float(*this) || decode_integer(*this) || decode_bits(*this)))
+  if (!(decode_control(*this) || decode_warp(*this) || decode_matrix(*this) || decode_warpgroup(*this) ||
+        decode_async(*this) || decode_memory(*this) || decode_atomic(*this) || decode_move(*this) ||
+        decode_convert(*this) || decode_compare(*this) || decode_float(*this) || decode_integer(*this) ||
+        decode_bits(*this)))
     refuse("the opcode is not implemented");
   if (!modifiers_.empty()) refuse("the modifier ." + std::string(modifiers_[0]) + " is not implemented");
   if (first < kernel_.code.size()) kernel_.code[first].counted = true;

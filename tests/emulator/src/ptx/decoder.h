@@ -7,8 +7,9 @@
 
 class Decoder {
  public:
-  Decoder(Module& module, const Function& entry);
+  Decoder(Module& module, const Function& entry, u32 dynamic_shared_start);
   Kernel finish();
+  const Syntax& syntax() const { return module_.syntax; }
 
   // The statement at hand. Every modifier must be taken, or the statement is refused.
   std::string_view opcode;
@@ -92,6 +93,7 @@ class Decoder {
 bool decode_control(Decoder& d);
 bool decode_warp(Decoder& d);
 bool decode_matrix(Decoder& d);
+bool decode_warpgroup(Decoder& d);
 bool decode_async(Decoder& d);
 bool decode_memory(Decoder& d);
 bool decode_atomic(Decoder& d);
@@ -101,6 +103,9 @@ bool decode_compare(Decoder& d);
 bool decode_float(Decoder& d);
 bool decode_integer(Decoder& d);
 bool decode_bits(Decoder& d);
+
+// mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32, of which a wgmma is made.
+void mma_m16n8k16(Warp& warp, const Inst& inst, Mask lanes);
 
 // The handler that reads a special register such as %tid.x, and its mode; null if there is none.
 std::pair<Handler, u32> special_register(std::string_view name);

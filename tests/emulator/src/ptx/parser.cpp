@@ -48,6 +48,7 @@ class Parser {
       } else if (accept(".address_size")) {
         next();
       } else if (accept(".target")) {
+        syntax_.target_only = token_.ends_with('a');
         syntax_.target = atoi(std::string(next().substr(3)).c_str());
         while (accept(",")) next();
       } else if (token_ == ".file") {

@@ -32,6 +32,9 @@ enum class Flow : u8 {
   Exit,
 };
 
+// What an instruction is to the rules for wgmma's registers.
+enum class Role : u8 { Other, Copy, Issue, Accumulate };
+
 enum class Order : u8 { Weak, NonCoherent, Relaxed, Acquire, Release, AcqRel };
 enum class Scope : u8 { Block, Device, System };
 
@@ -48,7 +51,7 @@ struct alignas(64) Inst {
   bool guarded = false, guard_negated = false;
   u8 results = 0;
   u32 mode = 0;    // the handler's own options
-  u32 target = 0;  // of a Branch; the index of a Switch's table
+  u32 target = 0;  // of a Branch; the index of a Switch's table, or of a wgmma's 8 columns
   Operand guard;
   mutable u64 runs = 0;
   std::array<Operand, 14> op;  // results first
@@ -74,6 +77,15 @@ struct alignas(64) Inst {
 
   Handler inner = nullptr;  // what a wrapping handler calls
   u32 line = 0;             // in the PTX
+
+  Role role = Role::Other;
+  u32 watch = 0;  // its index in the kernel's `watches`
+};
+
+// The handler of an instruction that uses registers of a wgmma, and those registers.
+struct Watch {
+  Handler run;
+  std::vector<u32> reads, writes;
 };
 
 struct Kernel {
@@ -88,6 +100,9 @@ struct Kernel {
   std::vector<Plane> literals;
   std::vector<Parameter> parameters;
   u32 planes = 0, parameter_bytes = 0, local_bytes = 0, static_shared_bytes = 0;
+  u32 dynamic_shared_start = 0;
+  std::vector<Watch> watches;
+  u32 watched_registers = 0;
   u32 max_threads = 1024;
   Resources resources;
   u32 dynamic_shared_limit = 0;  // what the host opted into
@@ -111,13 +126,17 @@ struct Module {
   std::string describe(const Inst& inst) const;  // its source lines and its PTX
 };
 
-// Shared addresses. The gaps make a null pointer or an overrun of the static part a fault.
-constexpr u32 kStaticShared = 0x400, kDynamicShared = 0x10000;
+// Shared addresses. The gaps make a null pointer or an overrun of the static part a fault. The dynamic
+// part starts later only if the static one needs the room, as a matrix descriptor reaches just 256 KiB.
+constexpr u32 kSharedGap = 0x400, kStaticShared = kSharedGap, kDynamicShared = 0x7000;
 
 Kernel decode_kernel(Module& module, const Function& entry);
 
 std::vector<u32> jump_targets(const Kernel& kernel, const Inst& inst);
 bool reaches(const Kernel& kernel, const Inst& from, const Inst& to);
+
+// Wraps each instruction that uses one of a wgmma's registers, among `count` virtual ones, in checks.
+void watch_registers(Kernel& kernel, size_t count);
 
 // Replaces virtual registers, of the given widths in planes, by as few planes as their lifetimes allow.
 void allocate_registers(Kernel& kernel, const std::vector<u8>& widths);

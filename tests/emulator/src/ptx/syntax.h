@@ -63,8 +63,9 @@ struct Function {
 using SourceMap = std::map<u32, std::vector<std::string>>;
 
 struct Syntax {
-  int version = 0;  // 8 for PTX ISA 8.7
-  int target = 0;   // 90 for sm_90
+  int version = 0;           // 8 for PTX ISA 8.7
+  int target = 0;            // 90 for sm_90
+  bool target_only = false;  // sm_90a: for that architecture and no later one
   std::vector<Variable> variables;
   std::map<std::string, Function> functions;
   SourceMap sources;  // from .loc directives, if the text has them

@@ -10,8 +10,11 @@ bool morally_strong(const Record& a, const Record& b) {
 
 const char* name_of(const Record& record) { return record.manner.writes ? "write" : "read"; }
 
-// Rows from `warps` on are asynchronous copies.
+// Rows from `warps` on are asynchronous: wgmmas in row `2 * warps`, and copies in the rest.
 const char* why_unordered(const Record& earlier, const Record& now, u32 warps) {
+  if (earlier.row == 2 * warps) return "the wgmma has not been waited for";
+  if (now.row == 2 * warps && earlier.row < warps)
+    return "nothing makes the wgmma wait for the earlier write";
   if (earlier.row >= warps) return "the asynchronous copy has not been waited for";
   if (now.row >= warps) return "nothing makes the asynchronous copy wait for the earlier access";
   if (earlier.manner.atomic_bytes && now.manner.atomic_bytes)
@@ -89,7 +92,8 @@ void RaceChecker::check_against(const Check& check, const History& history, cons
       report(check, earlier, generic, why_unordered(earlier, now, check.warp.block->warps.size()));
     }
     if (now.manner.bulk && !earlier.manner.bulk && !ordered(check, earlier, check.proxy))
-      report(check, earlier, generic, "no fence.proxy.async lies between that access and the bulk copy");
+      report(check, earlier, generic,
+             "no fence.proxy.async lies between that access and the one through the async proxy");
   }
 }
 
@@ -184,6 +188,15 @@ void RaceChecker::bulk_copy(Warp& warp, const Inst& inst, int lane, u64 to, u64 
   check.proxy = Knowledge::kFencedShared;
   check.record.manner.writes = true;
   check_range(check, to, bytes);
+}
+
+void RaceChecker::read_for_product(Warp& warp, const Inst& inst, u32 address, u32 bytes) {
+  Check check = check_by_threads(warp, inst, kAllLanes, {.bulk = true});
+  check.record.row = 2 * warp.block->warps.size();
+  check.record.agents = 1u << warp.index;
+  check.record.time = warp.products.issued();
+  check.proxy = Knowledge::kFencedShared;
+  check_range(check, window_of(Space::Shared) + address, bytes);
 }
 
 // Operations on an mbarrier never race with each other, but they do with its initialisation.

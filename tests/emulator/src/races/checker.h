@@ -67,6 +67,9 @@ class RaceChecker {
   void wait_for_copies(Warp& warp, Mask lanes, u32 groups_left);
   void bulk_copy(Warp& warp, const Inst& inst, int lane, u64 to, u64 from, u32 bytes, u32 mbarrier);
 
+  void read_for_product(Warp& warp, const Inst& inst, u32 address, u32 bytes);  // the warp's latest wgmma
+  void finish_products(Warp& warp);
+
   void touch_mbarrier(Warp& warp, const Inst& inst, Mask lanes, u32 mbarrier, bool initialises);
   void arrive_at_mbarrier(Warp& warp, const Inst& inst, Mask lanes, u32 mbarrier);
   u32 mark_copies(Warp& warp);  // the time of the warp's cp.asyncs so far, for the next call
@@ -101,7 +104,8 @@ class RaceChecker {
     Knowledge arrived, completed;
   };
 
-  // A block's agents: a row for each warp's threads, then one for each warp's cp.asyncs, then its mbarriers.
+  // A block's agents: a row for each warp's threads, then one for each warp's cp.asyncs, then one row with
+  // an agent for each warp's wgmmas, then its mbarriers.
   struct BlockState {
     std::vector<WarpState> warps;
     std::array<Knowledge, 16> barriers;

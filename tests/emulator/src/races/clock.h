@@ -1,9 +1,9 @@
 // Vector clocks with an entry for every thread, shared rather than copied.
 //
-// An *agent* is whatever accesses memory within a block: a thread, a thread's cp.async engine, or the bulk
-// copies that signal one mbarrier. A clock says, for each agent of each block, up to which time its accesses
-// are known to have happened. Most synchronisation stays within a block, so a clock keeps its home block's
-// times apart from the others', which it rarely has to touch.
+// An *agent* is whatever accesses memory within a block: a thread, a thread's cp.async engine, a warp's
+// wgmmas, or the bulk copies that signal one mbarrier. A clock says, for each agent of each block, up to
+// which time its accesses are known to have happened. Most synchronisation stays within a block, so a clock
+// keeps its home block's times apart from the others', which it rarely has to touch.
 #pragma once
 
 #include "common.h"

@@ -33,7 +33,7 @@ RaceChecker::WarpState& RaceChecker::state(const Warp& warp) { return state(*war
 
 RaceChecker::MBarrierState& RaceChecker::mbarrier_state(const Block& block, u32 address) {
   auto& all = state(block).mbarriers;
-  return all.try_emplace(address, MBarrierState{u32(2 * block.warps.size() * kLanes + all.size())})
+  return all.try_emplace(address, MBarrierState{u32((2 * block.warps.size() + 1) * kLanes + all.size())})
       .first->second;
 }
 
@@ -177,6 +177,13 @@ void RaceChecker::wait_for_copies(Warp& warp, Mask lanes, u32 groups_left) {
     w.copies_awaited[lane] = groups[groups.size() - groups_left - 1];
     groups.erase(groups.begin(), groups.end() - groups_left);
   }
+}
+
+void RaceChecker::finish_products(Warp& warp) {
+  u32 agent = 2 * warp.block->warps.size() * kLanes + warp.index;
+  state(warp).known.update(kAllLanes, [&](Knowledge& known, Mask) {
+    set_time(known, *warp.block, agent, warp.products.finished);
+  });
 }
 
 void RaceChecker::arrive_at_mbarrier(Warp& warp, const Inst& inst, Mask lanes, u32 mbarrier) {
