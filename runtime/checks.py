@@ -31,6 +31,6 @@ def choice(name: str, value: object, *allowed: str) -> str:
 
 
 def token_ids(tokens: list[Any], vocab: int) -> list[int]:
-    if set(map(type, tokens)) == {int} and min(tokens) >= 0 and max(tokens) < vocab:
+    if set(map(type, tokens)) == {int} and min(distinct := set(tokens)) >= 0 and max(distinct) < vocab:
         return tokens
     return [integer(f"The token id at index {i}", t, 0, vocab - 1) for i, t in enumerate(tokens)]

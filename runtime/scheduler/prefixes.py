@@ -65,13 +65,19 @@ class PrefixCache:
     def match(self, tokens: Sequence[int]) -> Match:
         """The longest cached prefix. The caller becomes a holder of its full pages."""
         pages: list[int] = []
-        while True:
-            start = len(pages) * PAGE_SIZE
-            entry, length = self._closest(pages[-1] if pages else _ROOT, tokens[start : start + PAGE_SIZE])
-            if entry is None or length < PAGE_SIZE:
-                return Match(start + length, pages, entry)
-            self._hold(entry.page)
-            pages.append(entry.page)
+        page = _ROOT
+        for content in zip(*[iter(tokens)] * PAGE_SIZE, strict=False):
+            if not (children := self._children.get(page)):
+                break
+            # Most pages have one child, and a long history has thousands of pages.
+            entry = children[0] if len(children) == 1 else self._closest(page, content)[0]
+            if entry is None or entry.tokens != content:
+                break
+            pages.append(page := entry.page)
+        self._hold(pages)
+        start = len(pages) * PAGE_SIZE
+        rest, length = self._closest(page, tokens[start : start + PAGE_SIZE])
+        return Match(start + length, pages, rest)
 
     def borrow(self, entry: Entry, length: int) -> None:
         """Note that the next page allocated will start as a copy of this one's first `length` positions.
@@ -106,7 +112,7 @@ class PrefixCache:
                 self._forget(page)
             twin, length = self._closest(parent, content)
             if twin and length == PAGE_SIZE:
-                self._hold(twin.page)
+                self._hold([twin.page])
                 self.pool.release([page])
                 pages[index], unchanged = twin.page, min(unchanged, index)
             else:
@@ -134,9 +140,10 @@ class PrefixCache:
                 best, most = entry, length
         return best, most
 
-    def _hold(self, page: int) -> None:
-        self.pool.retain([page])
-        self._idle.pop(page, None)
+    def _hold(self, pages: list[int]) -> None:
+        self.pool.retain(pages)
+        for page in pages:
+            self._idle.pop(page, None)
 
     def _forget(self, leaf: int) -> None:
         entry = self._entries.pop(leaf)
