@@ -75,6 +75,8 @@ class Bpe:
     """Encodes stretches of text that hold no special token."""
 
     adds_space = False
+    #: In every pattern a space is the start of a word or a part of white space, and none looks behind.
+    by_word = True
 
     def __init__(self, metadata: Metadata, vocabulary: Vocabulary, pre_tokenizer: str | None) -> None:
         import tokenizers
@@ -92,7 +94,8 @@ class Bpe:
             ) from error
 
     def encode(self, text: str) -> list[int]:
-        return list(self._library.encode(text, add_special_tokens=False).ids)
+        # The library releases the GIL for a batch, but not in its `encode`.
+        return list(self._library.encode_batch_fast([text], add_special_tokens=False)[0].ids)
 
     def token_bytes(self, token: int) -> bytes:
         return b"".join(_BYTES.get(letter) or letter.encode() for letter in self._vocabulary.tokens[token])

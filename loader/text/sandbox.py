@@ -39,7 +39,7 @@ class _Worker:
         self._lock = threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
 
-    def ask(self, request: bytes) -> bytes:
+    def ask(self, request: bytes) -> dict[str, Any]:
         with self._lock:
             try:
                 return self._exchange(request)
@@ -54,7 +54,7 @@ class _Worker:
             with suppress(OSError), process:
                 pass  # Leaving the block closes the pipes and reaps the child.
 
-    def _exchange(self, request: bytes) -> bytes:
+    def _exchange(self, request: bytes) -> dict[str, Any]:
         try:
             if self._process is None or self._process.poll() is not None:
                 self.stop()
@@ -63,11 +63,12 @@ class _Worker:
             assert process.stdin and process.stdout
             process.stdin.write(request + b"\n")
             process.stdin.flush()
-            answer: bytes = process.stdout.readline()
+            if (line := process.stdout.readline()).endswith(b"\n"):
+                answer: dict[str, Any] = json.loads(line)
+                if len(text := process.stdout.read(answer["bytes"])) == answer["bytes"]:
+                    return answer | {"text": text.decode(errors="surrogatepass")}
         except OSError as error:
             raise TemplateError(f"could not be run: {error}") from error
-        if answer.endswith(b"\n"):
-            return answer
         if process.wait() == -signal.SIGPROF:
             raise TemplateError(f"ran past its time limit of {MAX_SECONDS} seconds")
         raise TemplateError(f"ended the process that renders it, with status {process.returncode}")
@@ -92,18 +93,18 @@ atexit.register(_worker.stop)
 os.register_at_fork(after_in_child=_worker.forget)
 
 
-def _run(source: str, variables: dict[str, Any] | None) -> Any:
-    answer = json.loads(_worker.ask(json.dumps({"source": source, "variables": variables}).encode()))
+def _run(source: str, variables: dict[str, Any] | None) -> dict[str, Any]:
+    answer = _worker.ask(json.dumps({"source": source, "variables": variables}).encode())
     if "error" in answer:
         raise TemplateError(answer["error"])
-    return answer["result"]
+    return answer
 
 
 def variables_read(source: str) -> frozenset[str]:
     """Compile a template, and return the names that it takes from its caller."""
-    return frozenset(_run(source, None))
+    return frozenset(_run(source, None)["names"])
 
 
 def render(source: str, variables: dict[str, Any]) -> str:
     """Render a template with variables that JSON can hold."""
-    return str(_run(source, variables))
+    return str(_run(source, variables)["text"])

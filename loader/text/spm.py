@@ -33,16 +33,14 @@ class SentencePiece:
             for text, token in vocabulary.ids.items()
             if text not in vocabulary.markers and vocabulary.types[token] != TokenType.BYTE
         }
-        # When no piece reaches from one word into the next, each word can be merged alone, once.
-        self._by_word = not any(_SPACE in text.lstrip(_SPACE) for text in self._pieces)
+        #: When no piece reaches from one word into the next, each word can be merged alone, once.
+        self.by_word = not any(_SPACE in text.lstrip(_SPACE) for text in self._pieces)
         self._merge_word = lru_cache(maxsize=16_384)(self._merge)
 
     def encode(self, text: str) -> list[int]:
-        return self.encode_rest(" " + text if self.adds_space else text)
-
-    def encode_rest(self, text: str) -> list[int]:
+        """The caller adds any space before the text."""
         text = text.replace(" ", _SPACE)
-        if not self._by_word:
+        if not self.by_word:
             return self._merge(text)
         ids: list[int] = []
         for word in _WORD.findall(text):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 import secrets
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -135,7 +135,9 @@ class ChatTemplate:
                 "This model's chat template has no place for tools or their calls, and would drop them. "
                 f"Leave them out, or give another template with {_OVERRIDE}."
             )
-        disguise = _Disguise(self._keys, source + _as_json([history, schemas, extras]))
+        # Contents are most of the bytes, and are known to be strings.
+        rest = _as_json([[message | {"content": ""} for message in history], schemas, extras])
+        disguise = _Disguise(self._keys, [source, rest, *(message["content"] for message in history)])
         variables = {
             "messages": [disguise.message(message) for message in history],
             "tools": disguise.value(schemas),
@@ -163,28 +165,40 @@ class _Disguise:
     any marker in its output is its own; the swap is undone in the stretches between them.
     """
 
-    def __init__(self, keys: Iterable[str], everything: str) -> None:
-        taken = everything.lower()
+    def __init__(self, keys: Iterable[str], texts: Iterable[str]) -> None:
+        taken = b"".join([text.encode(errors="surrogatepass") for text in texts]).lower()
         # A stand-in must not occur as a JSON escape either, and the escape's last half shows that.
-        unused = (c for c in map(chr, _STAND_INS) if c not in taken and _escaped(c)[-5:] not in taken)
+        unused = (
+            c
+            for c in map(chr, _STAND_INS)
+            if c.encode() not in taken and _escaped(c)[-5:].encode() not in taken
+        )
         try:
             self._swaps = [(key, next(unused)) for key in sorted(keys)]
         except StopIteration:
             raise MonokernelError("The conversation holds every rare CJK ideograph. Remove some.") from None
+        self._returns = [pair for swap in self._swaps for pair in (swap, tuple(map(_escaped, swap)))]
 
     def message(self, message: dict[str, Any]) -> dict[str, Any]:
         disguised: dict[str, Any] = self.value(message)
-        if message["role"] == "assistant":  # The model wrote these tags, and templates look for them.
+        if message["role"] == "assistant" and disguised["content"] != message["content"]:
+            # The model wrote these tags, and templates look for them.
             parts = enumerate(_REPLY_TAG.split(message["content"]))
             disguised["content"] = "".join(part if index % 2 else self._text(part) for index, part in parts)
         return disguised
 
     def value(self, value: Any) -> Any:
-        return _map_strings(value, self._text)
+        if isinstance(value, str):
+            return self._text(value)
+        if isinstance(value, dict):
+            return {self.value(key): self.value(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.value(item) for item in value]
+        return value
 
     def remove(self, text: str) -> str:
-        for key, stand_in in self._swaps:
-            text = text.replace(stand_in, key).replace(_escaped(stand_in), _escaped(key))
+        for key, stand_in in self._returns:
+            text = text.replace(stand_in, key)
         return text
 
     def _text(self, text: str) -> str:
@@ -201,16 +215,6 @@ def _key_character(marker: str) -> str:
 def _escaped(character: str) -> str:
     """As `tojson(ensure_ascii=True)` writes it."""
     return json.dumps(character)[1:-1]
-
-
-def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
-    if isinstance(value, str):
-        return change(value)
-    if isinstance(value, Mapping):
-        return {_map_strings(key, change): _map_strings(item, change) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_map_strings(item, change) for item in value]
-    return value
 
 
 def _as_json(value: object) -> str:

@@ -2,8 +2,8 @@
 
 A template is a program that arrives with a download. Jinja's sandbox keeps it from Python's
 internals, but not from looping for ever or filling memory, so it runs here, under limits that the
-operating system enforces. The protocol is a line of JSON each way. This file imports nothing of
-the package, which keeps its start short.
+operating system enforces. A request is a line of JSON. So is an answer, but the bytes of a text
+follow it as they are. This file imports nothing of the package, which keeps its start short.
 """
 
 from __future__ import annotations
@@ -22,6 +22,10 @@ from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+#: Jinja judges an attribute by its name and its object's type. These are its verdicts in this rendering.
+_verdicts: dict[tuple[type, str], bool] = {}
+
 
 class _RefusalError(Exception):
     """The template called `raise_exception`."""
@@ -35,6 +39,20 @@ class _Generation(Extension):
     def parse(self, parser: Parser) -> nodes.Node:
         line = next(parser.stream).lineno
         return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+
+class _Environment(ImmutableSandboxedEnvironment):
+    """The same sandbox, less the repeated checks in which a loop over messages spends most of its time."""
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        return super().getattr(obj, attribute)
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        if (key := (type(obj), attr)) not in _verdicts:
+            _verdicts[key] = super().is_safe_attribute(obj, attr, value)
+        return _verdicts[key]
 
 
 def _raise_exception(message: object) -> NoReturn:
@@ -56,7 +74,7 @@ def _tojson(
 
 @lru_cache(maxsize=16)
 def _compile(source: str) -> tuple[Template, list[str]]:
-    environment = ImmutableSandboxedEnvironment(
+    environment = _Environment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, "jinja2.ext.loopcontrols"]
     )
     environment.filters["tojson"] = _tojson
@@ -70,7 +88,8 @@ def _answer(request: dict[str, Any], max_characters: int) -> dict[str, Any]:
     try:
         template, names = _compile(request["source"])
         if request["variables"] is None:
-            return {"result": names}
+            return {"names": names}
+        _verdicts.clear()
         text = template.render(request["variables"])
     except _RefusalError as refusal:
         return {"error": f"refuses this conversation: {str(refusal)[:500]}"}
@@ -82,7 +101,7 @@ def _answer(request: dict[str, Any], max_characters: int) -> dict[str, Any]:
         return {"error": f"failed with {type(error).__name__}: {str(error)[:500]}"}
     if len(text) > max_characters:
         return {"error": f"wrote {len(text):,} characters, and the limit is {max_characters:,}"}
-    return {"result": text}
+    return {"text": text}
 
 
 def _serve(seconds: float, memory: int, max_characters: int) -> None:
@@ -92,7 +111,10 @@ def _serve(seconds: float, memory: int, max_characters: int) -> None:
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
     for line in sys.stdin.buffer:
         signal.setitimer(signal.ITIMER_PROF, seconds)
-        print(json.dumps(_answer(json.loads(line), max_characters)), flush=True)
+        answer = _answer(json.loads(line), max_characters)
+        text = answer.pop("text", "").encode(errors="surrogatepass")
+        sys.stdout.buffer.write(json.dumps(answer | {"bytes": len(text)}).encode() + b"\n" + text)
+        sys.stdout.buffer.flush()
 
 
 if __name__ == "__main__":

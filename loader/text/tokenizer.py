@@ -8,19 +8,22 @@ import json
 import operator
 import re
 import string
-from collections.abc import Iterable, Iterator, Mapping
-from functools import cached_property, lru_cache
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 
 from monokernel.errors import MonokernelError
 from monokernel.loader.gguf.metadata import Metadata
 from monokernel.loader.text.bpe import Bpe
+from monokernel.loader.text.recent import RecentTexts
 from monokernel.loader.text.spm import SentencePiece
 from monokernel.loader.text.vocabulary import REPLY_TAGS, TokenType, Vocabulary
 
-#: The ids of recent stretches of text with so many characters are remembered, since a system prompt comes
-#: back with each request and each compaction, and every user's tokens wait while it is encoded.
-_REMEMBERED_LENGTHS = range(1024, 65536)
-_REMEMBERED_STRETCHES = 128
+#: A long text is encoded and remembered in blocks of at least so many characters. One that grows at its end
+#: keeps all its blocks but the last, and no call into the library holds the GIL for long.
+_BLOCK = 1024
+#: A block ends before a space that follows a letter, a digit or a sign. A word ends there whatever surrounds
+#: the two, so the blocks' ids join to those of the whole.
+_BLOCK_END = re.compile(r"[\w!-~] ")
 
 
 class Tokenizer:
@@ -48,7 +51,9 @@ class Tokenizer:
         if isinstance(self._words, SentencePiece) and metadata.text("general.architecture", "") == "phi3":
             exempt = ("<unk>", "<s>", "<|endoftext|>")
             self._swallowing = {token for text, token in vocabulary.markers.items() if text not in exempt}
-        self._remembered = lru_cache(_REMEMBERED_STRETCHES)(self._words.encode)
+        self._space = " " if self._words.adds_space else ""
+        self._by_word = self._words.by_word
+        self._recent = RecentTexts(self._words.encode, len(self))
 
     def __len__(self) -> int:
         return len(self.vocabulary.tokens)
@@ -58,6 +63,12 @@ class Tokenizer:
         check_text(text)
         return self.encode_parts(self.split_markers(text) if special else [text])
 
+    async def aencode(self, text: str, *, special: bool = False) -> list[int]:
+        """As `encode`, on a thread, for a coroutine."""
+        import asyncio  # `monokernel tokenize` does not wait for it.
+
+        return await asyncio.to_thread(self.encode, text, special=special)
+
     def encode_prompt(self, text: str, *, special: bool = False) -> list[int]:
         """As `encode`, with BOS first if the model wants one."""
         return self.with_bos(self.encode(text, special=special))
@@ -65,9 +76,9 @@ class Tokenizer:
     def encode_rest(self, text: str) -> list[int]:
         """As `encode`, for a text that continues another, so that SentencePiece puts no space before it."""
         check_text(text)
-        first = next(self._added_words.split(text), None)
-        if isinstance(first, str) and isinstance(self._words, SentencePiece):
-            return self._words.encode_rest(first) + self.encode_parts([text[len(first) :]])
+        first = next(iter(self._added_words.split(text)), None)
+        if isinstance(first, str) and self._space:
+            return [*self._encode_stretch(first), *self.encode_parts([text[len(first) :]])]
         return self.encode_parts([text])
 
     def with_bos(self, ids: list[int]) -> list[int]:
@@ -76,20 +87,30 @@ class Tokenizer:
 
     def split_markers(self, text: str) -> Iterator[str | int]:
         """The ids of the markers that `text` spells, and the stretches of text between them."""
-        return self._markers.split(text)
+        return iter(self._markers.split(text))
 
     def encode_parts(self, parts: Iterable[str | int]) -> list[int]:
         """Encode each string as plain text, and keep each id as it is."""
         ids: list[int] = []
         for part in parts:
-            if isinstance(part, str) and ids and ids[-1] in self._swallowing:
+            if not isinstance(part, str):
+                ids.append(part)
+                continue
+            if ids and ids[-1] in self._swallowing:
                 part = part.lstrip(string.whitespace)
-            for piece in self._added_words.split(part) if isinstance(part, str) else [part]:
-                ids += self._encode_stretch(piece) if isinstance(piece, str) else [piece]
+            for piece in self._added_words.split(part):
+                ids += self._encode_stretch(self._space + piece) if isinstance(piece, str) else [piece]
         return ids
 
-    def _encode_stretch(self, text: str) -> list[int]:
-        return self._remembered(text) if len(text) in _REMEMBERED_LENGTHS else self._words.encode(text)
+    def _encode_stretch(self, text: str) -> Sequence[int]:
+        if len(text) <= _BLOCK or not self._by_word:
+            return self._recent.ids(text)
+        ids: list[int] = []
+        start = 0
+        while found := _BLOCK_END.search(text, start + _BLOCK):
+            ids += self._recent.ids(text[start : (start := found.start() + 1)])
+        ids += self._recent.ids(text[start:])
+        return ids
 
     def token_id(self, text: str) -> int | None:
         """The id of the control token or tag spelled `text`, if the model has it."""
@@ -172,7 +193,8 @@ class _Splitter:
         choices = "|".join(map(re.escape, sorted(tokens, key=len, reverse=True)))
         self._pattern = re.compile(f"({choices})") if tokens else None
 
-    def split(self, text: str) -> Iterator[str | int]:
-        for index, part in enumerate(self._pattern.split(text) if self._pattern else [text]):
-            if part:
-                yield self._tokens[part] if index % 2 else part
+    def split(self, text: str) -> list[str | int]:
+        if not self._pattern:
+            return [text] if text else []
+        parts = enumerate(self._pattern.split(text))
+        return [self._tokens[part] if index % 2 else part for index, part in parts if part]
