@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import os
 import reprlib
 import weakref
@@ -135,20 +136,21 @@ class Engine:
         what the reply will probably resemble: it can save steps, and never changes the reply. Work starts
         when a result is waited for.
         """
-        parser = None
-        if is_conversation(prompt):
-            messages = cast(Messages, prompt)
-            tokens = self._prompts.of_messages(messages, tools=tools, think=think, args=template_args)
-            parser = ReplyParser.after(tokens, self.tokenizer, tools)
-        elif tools or template_args or think is not None:
-            raise MonokernelError(
-                "tools, think and template_args act through the chat template, so they need messages."
-            )
-        else:
-            tokens = (
-                self._prompts.of_text(prompt) if isinstance(prompt, str) else self._prompts.of_ids(prompt)
-            )
-        return self._start(tokens, params, parser, prediction)
+        return self._start(self._prepare(prompt, params, tools, think, template_args, prediction))
+
+    async def agenerate(
+        self,
+        prompt: str | TokenIds | Messages,
+        params: SamplingParams | None = None,
+        *,
+        tools: Tools | None = None,
+        think: bool | None = None,
+        template_args: Mapping[str, Any] | None = None,
+        prediction: str | TokenIds | None = None,
+    ) -> Generation:
+        """As `generate`, but it renders and tokenizes on a thread. If it is cancelled, nothing is queued."""
+        arguments = prompt, params, tools, think, template_args, prediction
+        return self._start(await asyncio.to_thread(self._prepare, *arguments))
 
     def session(
         self,
@@ -162,6 +164,19 @@ class Engine:
         self._check_open()
         self._prompts.refuse_huge(system, "The system text")
         return Session(self, Transcript.empty(self._model, system, tools, think, template_args))
+
+    async def asession(
+        self,
+        system: str | None = None,
+        *,
+        tools: Tools | None = None,
+        think: bool | None = None,
+        template_args: Mapping[str, Any] | None = None,
+    ) -> Session:
+        """As `session`, but it tries the system text and the tools in the template on a thread."""
+        return await asyncio.to_thread(
+            self.session, system, tools=tools, think=think, template_args=template_args
+        )
 
     def load_session(self, path: str | os.PathLike[str]) -> Session:
         """Go on with a session that was saved under a model with the same vocabulary."""
@@ -222,11 +237,35 @@ class Engine:
         if scoring.error:
             raise scoring.error
 
-    def _start(
+    def _prepare(
+        self,
+        prompt: str | TokenIds | Messages,
+        params: SamplingParams | None,
+        tools: Tools | None,
+        think: bool | None,
+        template_args: Mapping[str, Any] | None,
+        prediction: object,
+    ) -> Reply:
+        """All of `generate` that takes time. It changes nothing, so its result may be dropped."""
+        parser = None
+        if is_conversation(prompt):
+            messages = cast(Messages, prompt)
+            tokens = self._prompts.of_messages(messages, tools=tools, think=think, args=template_args)
+            parser = ReplyParser.after(tokens, self.tokenizer, tools)
+        elif tools or template_args or think is not None:
+            raise MonokernelError(
+                "tools, think and template_args act through the chat template, so they need messages."
+            )
+        else:
+            tokens = (
+                self._prompts.of_text(prompt) if isinstance(prompt, str) else self._prompts.of_ids(prompt)
+            )
+        return self._reply_to(tokens, params, parser, prediction)
+
+    def _reply_to(
         self, tokens: list[int], params: SamplingParams | None, parser: ReplyParser | None, prediction: object
-    ) -> Generation:
-        """Queue a reply to checked tokens. The reply takes the list over."""
-        self._check_open()
+    ) -> Reply:
+        """A reply to checked tokens, not yet queued. It takes the list over."""
         if params is None:
             params = SamplingParams()
         elif not isinstance(params, SamplingParams):
@@ -242,7 +281,7 @@ class Engine:
             predicted=bool(predicted),
             max_length=min(len(tokens) + room, self.max_context),
         )
-        reply = Reply(
+        return Reply(
             tokens,
             sampling,
             max_tokens=params.max_tokens,
@@ -252,6 +291,9 @@ class Engine:
             parser=parser,
             prediction=predicted,
         )
+
+    def _start(self, reply: Reply) -> Generation:
+        self._check_open()
         generation = Generation(self, reply)  # First, so that an interrupt leaves no reply without a handle.
         if not reply.done:
             self._runner.submit(reply)

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import asyncio
 import os
-import reprlib
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from inspect import isawaitable
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from monokernel.errors import MonokernelError, PromptTooLongError
 from monokernel.runtime import checks
 from monokernel.runtime.chat import storage
-from monokernel.runtime.chat.transcript import SUMMARY_REQUEST, Message, Transcript, messages_of
+from monokernel.runtime.chat.compaction import Compaction
+from monokernel.runtime.chat.transcript import SUMMARY_REQUEST, Message, Transcript
 from monokernel.runtime.completion import assistant_message, joined
 from monokernel.runtime.generation import Generation
 from monokernel.runtime.params import SamplingParams
@@ -25,7 +27,7 @@ from monokernel.runtime.reply import Reply
 if TYPE_CHECKING:
     from monokernel.runtime.engine import Engine
 
-_SUMMARY_TOKENS = 512
+_Result = TypeVar("_Result")
 
 
 @dataclass
@@ -53,6 +55,9 @@ class Session:
     It holds no GPU memory: the engine finds its KV by its tokens, and recomputes any that was evicted. Any
     thread may use it, but while a reply or a change is in progress every other call is refused. A call that
     fails changes nothing.
+
+    A change is worked out from the transcript, which never changes, and is then put in place. The forms for
+    coroutines do the first part on a thread, so one that is cancelled changes nothing either.
     """
 
     def __init__(self, engine: Engine, transcript: Transcript) -> None:
@@ -86,33 +91,44 @@ class Session:
         prediction: str | TokenIds | None = None,
     ) -> Generation:
         """Take a turn: a user's text, one message, or several, such as the results of parallel tool calls."""
-        if isinstance(message, str):
-            message = {"role": "user", "content": message}
-        messages = [message] if isinstance(message, Mapping) else message
         with self._change() as before:
-            self._engine._prompts.refuse_huge_message(messages)
-            prompt = before.ask(messages, before.think if think is None else think)
-            self._check_fits(before, prompt)
-            return self._reply(before, prompt, params, prediction)
+            return self._start(self._turn(before, message, params, think, prediction))
+
+    async def achat(
+        self,
+        message: str | Mapping[str, Any] | Messages,
+        params: SamplingParams | None = None,
+        *,
+        think: bool | None = None,
+        prediction: str | TokenIds | None = None,
+    ) -> Generation:
+        """As `chat`, but it renders and tokenizes on a thread."""
+        with self._alone():
+            return self._start(await self._on_thread(self._turn, message, params, think, prediction))
 
     def append(self, content: str | TokenIds) -> None:
         """Add token ids, or plain text, with no template. After a turn they lengthen its reply."""
-        prompts, tokenizer = self._engine._prompts, self._engine.tokenizer
         with self._change() as before:
-            if isinstance(content, str):
-                prompts.refuse_huge(content)
-                first = not before.tokens and before.system is None and not before.tools
-                content = tokenizer.encode_prompt(content) if first else tokenizer.encode_rest(content)
-            after = before.extend(prompts.checked(content, "What is appended"))
-            self._check_fits(before, after)
-            self._state = after
+            self._state = self._appended(before, content)
+
+    async def aappend(self, content: str | TokenIds) -> None:
+        """As `append`, but it tokenizes on a thread."""
+        with self._alone():
+            self._state = await self._on_thread(self._appended, content)
 
     def generate(
         self, params: SamplingParams | None = None, *, prediction: str | TokenIds | None = None
     ) -> Generation:
         """Continue the tokens as they stand. The reply is not parsed."""
         with self._change() as before:
-            return self._reply(before, before, params, prediction)
+            return self._start(self._replying(before, params, prediction))
+
+    async def agenerate(
+        self, params: SamplingParams | None = None, *, prediction: str | TokenIds | None = None
+    ) -> Generation:
+        """As `generate`, but it tokenizes the prediction on a thread."""
+        with self._alone():
+            return self._start(await self._on_thread(self._replying, params, prediction))
 
     def rewind(self, to: int) -> None:
         """Keep the first `to` tokens."""
@@ -136,23 +152,38 @@ class Session:
         the user's last request before it. `summary` takes the dropped turns' place: a text, a function of
         their messages, or True to have the model write one with `params`.
         """
-        keep_last = checks.integer("keep_last", keep_last, 0)
-        if not (summary is None or isinstance(summary, str | bool) or callable(summary)):
-            raise MonokernelError(f"summary must be a text, a function or True, not {reprlib.repr(summary)}.")
         with self._change() as before:
-            kept = before.kept_by_compaction(keep_last)
-            if not (dropped := len(before.turns) - len(kept)):
+            plan = Compaction.of(before, keep_last, summary, self._engine.max_context)
+            if not plan.dropped:
                 return 0
-            old = before.rewind(before.turns[-keep_last].start) if keep_last else before
             if summary is True:
-                summary = self._summarise(old, params)
+                summary = plan.summary_in(self._engine._start(self._summary_reply(plan, params)).result())
             elif callable(summary):
-                summary = summary(deepcopy(messages_of(old.turns)))
-            self._engine._prompts.refuse_huge(summary, "The summary")
-            after = before.rebuilt(kept, summary or None)
-            self._check_fits(before, after)
-            self._state = after
-            return dropped
+                summary = summary(plan.old_messages())
+            self._state = self._compacted(before, plan, summary)
+            return plan.dropped
+
+    async def acompact(
+        self,
+        keep_last: int = 4,
+        *,
+        summary: str | bool | Callable[[list[Message]], str | Awaitable[str]] | None = None,
+        params: SamplingParams | None = None,
+    ) -> int:
+        """As `compact`, on a thread. A `summary` function runs there too, unless it is a coroutine's."""
+        with self._alone():
+            plan = await self._on_thread(Compaction.of, keep_last, summary, self._engine.max_context)
+            if not plan.dropped:
+                return 0
+            text: object = summary
+            if summary is True:
+                reply = await asyncio.to_thread(self._summary_reply, plan, params)
+                text = plan.summary_in(await self._engine._start(reply).aresult())
+            elif callable(summary):
+                text = await asyncio.to_thread(lambda: summary(plan.old_messages()))
+                text = await text if isawaitable(text) else text
+            self._state = await self._on_thread(self._compacted, plan, text)
+            return plan.dropped
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the session for `Engine.load_session`. The file appears whole or not at all."""
@@ -189,9 +220,12 @@ class Session:
             self._engine._runner.wait(state.reply)  # Within a step.
         return (state.after, False) if state.reply.done else (state.before, True)
 
-    def _idle(self) -> Transcript:
+    def _check_open(self) -> None:
         if self._closed:
             raise MonokernelError("This session is closed. Open a new one.")
+
+    def _idle(self) -> Transcript:
+        self._check_open()
         transcript, replying = self._read()
         if replying:
             raise MonokernelError(
@@ -201,15 +235,31 @@ class Session:
         return transcript
 
     @contextmanager
-    def _change(self) -> Iterator[Transcript]:
+    def _alone(self) -> Iterator[None]:
         if not self._changing.acquire(blocking=False):
             raise MonokernelError(
                 "This session is busy with another call. Give each thread a session or a fork of its own."
             )
         try:
-            yield self._idle()
+            yield
         finally:
             self._changing.release()
+
+    @contextmanager
+    def _change(self) -> Iterator[Transcript]:
+        with self._alone():
+            yield self._idle()
+
+    async def _on_thread(self, work: Callable[..., _Result], *arguments: object) -> _Result:
+        """Give `work` the transcript. Getting that may take a step, so the thread does it."""
+        result = await asyncio.to_thread(lambda: work(self._idle(), *arguments))
+        self._check_open()
+        return result
+
+    def _start(self, state: _Replying) -> Generation:
+        generation = self._engine._start(state.reply)
+        self._state = state
+        return generation
 
     def _check_fits(self, before: Transcript, after: Transcript) -> None:
         had, has, room = len(before.tokens), len(after.tokens), self._engine.max_context
@@ -220,28 +270,52 @@ class Session:
                 f"{remedy} or raise max_context (-c)."
             )
 
-    def _reply(
-        self, before: Transcript, prompt: Transcript, params: SamplingParams | None, prediction: object
-    ) -> Generation:
-        parser = None if prompt is before else prompt.parser(len(prompt.tokens))
-        tokens = self._engine._prompts.of_valid_ids(prompt.tokens)
-        generation = self._engine._start(tokens, params, parser, prediction)
-        self._state = _Replying(before, prompt, generation._reply)
-        return generation
+    def _turn(
+        self,
+        before: Transcript,
+        message: str | Mapping[str, Any] | Messages,
+        params: SamplingParams | None,
+        think: bool | None,
+        prediction: object,
+    ) -> _Replying:
+        if isinstance(message, str):
+            message = {"role": "user", "content": message}
+        messages = [message] if isinstance(message, Mapping) else message
+        self._engine._prompts.refuse_huge_message(messages)
+        prompt = before.ask(messages, before.think if think is None else think)
+        self._check_fits(before, prompt)
+        return self._replying(before, params, prediction, prompt)
 
-    def _summarise(self, old: Transcript, params: SamplingParams | None) -> str:
-        if params is None:
-            most = min(_SUMMARY_TOKENS, self._engine.max_context // 8)
-            params = SamplingParams(temperature=0, max_tokens=most)
+    def _replying(
+        self,
+        before: Transcript,
+        params: SamplingParams | None,
+        prediction: object,
+        asked: Transcript | None = None,
+    ) -> _Replying:
+        prompt, parser = (asked, asked.parser(len(asked.tokens))) if asked else (before, None)
+        tokens = self._engine._prompts.of_valid_ids(prompt.tokens)
+        return _Replying(before, prompt, self._engine._reply_to(tokens, params, parser, prediction))
+
+    def _appended(self, before: Transcript, content: str | TokenIds) -> Transcript:
+        prompts, tokenizer = self._engine._prompts, self._engine.tokenizer
+        if isinstance(content, str):
+            prompts.refuse_huge(content)
+            first = not before.tokens and before.system is None and not before.tools
+            content = tokenizer.encode_prompt(content) if first else tokenizer.encode_rest(content)
+        after = before.extend(prompts.checked(content, "What is appended"))
+        self._check_fits(before, after)
+        return after
+
+    def _summary_reply(self, plan: Compaction, params: SamplingParams | None) -> Reply:
+        params = plan.default_params() if params is None else params
         try:
-            reply = Session(self._engine, old).chat(SUMMARY_REQUEST, params, think=False).result()
+            return self._turn(plan.old, SUMMARY_REQUEST, params, False, None).reply
         except PromptTooLongError:
-            reply = None
-        if reply is None or reply.finish_reason == "context_full":
-            raise PromptTooLongError(
-                f"The turns to summarise have {len(old.tokens):,} tokens, which leaves no room for a summary "
-                f"in a context of {self._engine.max_context:,}. Keep more turns, or give the summary as text."
-            )
-        if reply.finish_reason == "cancelled" or not reply.text.strip():
-            raise MonokernelError("The model wrote no summary, so nothing was dropped. Give one as text.")
-        return reply.text
+            raise plan.no_room() from None
+
+    def _compacted(self, before: Transcript, plan: Compaction, summary: Any) -> Transcript:
+        self._engine._prompts.refuse_huge(summary, "The summary")
+        after = before.rebuilt(plan.kept, summary or None)
+        self._check_fits(before, after)
+        return after

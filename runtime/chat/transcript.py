@@ -11,7 +11,7 @@ from typing import Any
 from monokernel.errors import MonokernelError
 from monokernel.loader.model import Model
 from monokernel.loader.text.messages import check_think, normalise_args, normalise_messages, normalise_tools
-from monokernel.runtime.chat.parsers.stream import ReplyParser
+from monokernel.runtime.chat.parsers.stream import PROMPT_END, ReplyParser
 from monokernel.runtime.completion import Chunk, assistant_message
 from monokernel.runtime.prompts import Messages, Tools
 
@@ -73,7 +73,8 @@ class Transcript:
         return self._head + messages_of(self.turns)
 
     def parser(self, reply_start: int) -> ReplyParser:
-        return ReplyParser.after(self.tokens[:reply_start], self.model.tokenizer, self.tools)
+        end = self.tokens[max(reply_start - PROMPT_END, 0) : reply_start]
+        return ReplyParser.after(end, self.model.tokenizer, self.tools)
 
     def ask(self, messages: Messages, think: bool | None) -> Transcript:
         """Add a turn whose reply is still empty."""
@@ -89,7 +90,7 @@ class Transcript:
             added = template.encode(self._head + given, **options)
         start, empty = len(self.tokens), assistant_message("", "", [])
         turn = Turn(_copy(given), think, start, start + len(added), empty)
-        return replace(self, tokens=(*self.tokens, *added), turns=(*self.turns, turn))
+        return replace(self, tokens=self.tokens + tuple(added), turns=(*self.turns, turn))
 
     def extend(self, ids: Sequence[int], reply: Message | None = None) -> Transcript:
         """Add tokens, which lengthen the last reply if there is one. `reply` is what it then says."""
@@ -97,7 +98,7 @@ class Transcript:
             return self
         if not self.tokens and (self.system is not None or self.tools):
             ids = [*self._rendered_head(), *ids]
-        longer = replace(self, tokens=(*self.tokens, *ids))
+        longer = replace(self, tokens=self.tokens + tuple(ids))
         if self.turns and self.loose_from is None:
             return longer._with_reply(reply)
         return replace(longer, loose_from=self.loose_from or 0)

@@ -15,6 +15,9 @@ from monokernel.runtime.chat.parsers.cursor import Cursor, Incomplete, NoCall
 from monokernel.runtime.chat.parsers.families import Family, all_families
 from monokernel.runtime.completion import Chunk, ToolCall
 
+#: How many of a prompt's last tokens show whether it opens a think block.
+PROMPT_END = 12
+
 
 class ReplyParser:
     """Each state takes what it can from `_held`, and returns True if another state must go on from there."""
@@ -46,7 +49,7 @@ class ReplyParser:
         families = [f for f in all_families() if f.universal or tokenizer.token_id(f.call_tag) is not None]
         functions = (tool.get("function", tool) for tool in tools or ())
         names = {str(function.get("name")) for function in functions if isinstance(function, Mapping)}
-        return cls(families, names if tools else None, tokenizer.decode(prompt[-12:], special=True))
+        return cls(families, names if tools else None, tokenizer.decode(prompt[-PROMPT_END:], special=True))
 
     def sort(self, chunk: Chunk, last: bool = False) -> None:
         """Replace the chunk's raw text by the reasoning, answer and calls that are certain by now."""
