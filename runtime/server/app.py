@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import json
 import reprlib
 import secrets
@@ -23,8 +24,8 @@ from monokernel.runtime.server.protocol import Json, Protocol, encode
 from monokernel.runtime.server.protocols import PROTOCOLS
 from monokernel.runtime.server.response import GenerationResponse
 
-#: With nobody else to stall, a request this small spares itself the trip to a thread and back.
-_SMALL_BYTES = 32 << 10
+#: A body this small is parsed in less time than the trip to a thread and back would take.
+_SMALL_BYTES = 2 << 10
 _ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
 
 
@@ -45,6 +46,8 @@ class Service:
         self._engine, self._config = engine, config
         self._metrics = Metrics(engine)
         self._responses: set[GenerationResponse] = set()
+        #: Set at the end of a drain.
+        self._abandoned = False
         self._model = {
             "id": engine.model_name,
             "object": "model",
@@ -63,18 +66,24 @@ class Service:
         self.app = Starlette(routes=routes, exception_handlers=handlers)
 
     def abandon_all(self) -> None:
+        self._abandoned = True
         for response in self._responses:
-            response.abandon(ApiError(503, "The server is shutting down. Send the request again later."))
+            response.abandon(_shutting_down())
 
     async def _read(self, api: type[Protocol], request: Request) -> ASGIApp:
         request.state.api = api
         self._authorize(request)
         body = await self._read_body(request)
-        return partial(self._respond, api(_parse(body), self._engine), len(body))
 
-    async def _respond(
-        self, protocol: Protocol, body_bytes: int, scope: Scope, receive: Receive, send: Send
-    ) -> None:
+        def parse() -> Protocol:
+            return api(_parse(body), self._engine)
+
+        protocol = parse() if len(body) <= _SMALL_BYTES else await asyncio.to_thread(parse)
+        return partial(self._respond, protocol)
+
+    async def _respond(self, protocol: Protocol, scope: Scope, receive: Receive, send: Send) -> None:
+        if self._abandoned:
+            raise _shutting_down()
         limit = self._config.max_replies
         if protocol.size > limit:
             raise invalid(
@@ -84,10 +93,9 @@ class Service:
             message = f"The queue is full, at {limit:,} replies. Try again shortly, or raise --max-queue."
             raise ApiError(429, message, code="queue_full")
         response = GenerationResponse(protocol, self._engine, self._metrics)
-        lone_and_small = not self._responses and body_bytes * protocol.size <= _SMALL_BYTES
         self._responses.add(response)
         try:
-            await response.run(scope, receive, send, may_block=lone_and_small)
+            await response.run(scope, receive, send)
         finally:
             self._responses.remove(response)
         self._metrics.responses.labels(response.failure.status if response.failure else 200).inc()
@@ -145,6 +153,10 @@ class Service:
             refusal, headers = ApiError(500, "The server failed. Its log has the traceback."), {}
         self._metrics.responses.labels(refusal.status).inc()
         return _json(getattr(request.state, "api", Protocol).error(refusal), refusal.status, headers)
+
+
+def _shutting_down() -> ApiError:
+    return ApiError(503, "The server is shutting down. Send the request again later.")
 
 
 def _parse(body: bytearray) -> Json:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import reprlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import AsyncIterator
 from typing import Any, ClassVar, Self
 
 from pydantic import AfterValidator, ValidationError
@@ -32,11 +32,14 @@ class Protocol(ABC):
 
     @abstractmethod
     def __init__(self, body: Json, engine: Engine) -> None:
-        """Raises ApiError for a bad request. `Engine.generate` checks what depends on the model."""
+        """Raises ApiError for a bad request. `Engine.agenerate` checks what depends on the model.
+
+        It may run on any thread, and so may `whole`.
+        """
 
     @abstractmethod
-    def generate(self) -> Iterator[Generation]:
-        """Queue each reply."""
+    def generate(self) -> AsyncIterator[Generation]:
+        """Queue each reply, with `Engine.agenerate`."""
 
     @abstractmethod
     def whole(self, choices: list[Choice]) -> bytes:

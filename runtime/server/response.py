@@ -20,10 +20,12 @@ _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # Or nginx holds the events back.
 ]
+#: The body for more tokens than this is written on a thread. With log-probabilities each is many objects.
+_FEW_TOKENS = 32
 
 
 class GenerationResponse:
-    """A task for each reply collects its chunks, and another watches for a disconnect.
+    """One task starts the replies, one for each collects its chunks, and one watches for a disconnect.
 
     Only the request's own task writes, so a client that does not read blocks nothing else.
     """
@@ -36,50 +38,55 @@ class GenerationResponse:
         self._protocol, self._engine, self._metrics = protocol, engine, metrics
         self._arrived = perf_counter()
         self._choices: list[Choice] = []
+        self._starting: asyncio.Task[None] | None = None
         self._news = asyncio.Event()
 
     def abandon(self, why: ApiError) -> None:
         if self.unfinished:
             self.failure = self.failure or why
+            if self._starting:
+                self._starting.cancel()
             for choice in self._choices:
                 choice.generation.cancel()
 
-    async def run(self, scope: Scope, receive: Receive, send: Send, *, may_block: bool) -> None:
-        """Raises ApiError if it fails before the response has begun.
-
-        Rendering and tokenizing take milliseconds, so they get a thread unless they `may_block` the loop.
-        """
-        tasks = [asyncio.create_task(self._watch(receive))]
+    async def run(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Raises ApiError if it fails before the response has begun."""
+        self._starting = starting = asyncio.create_task(self._start())
+        tasks = [starting, asyncio.create_task(self._watch(receive))]
         try:
-            if may_block:
-                self._start()
-            else:
-                await asyncio.to_thread(self._start)
-            tasks += [asyncio.create_task(self._collect(choice)) for choice in self._choices]
+            await asyncio.wait([starting])
+            if not starting.cancelled():
+                starting.result()
+            collectors = [asyncio.create_task(self._collect(choice)) for choice in self._choices]
+            tasks += collectors
             if self.failure:
                 self.abandon(self.failure)
             if self._protocol.stream and not self.failure:
                 await asyncio.sleep(0)  # Set the device to work before the headers are written.
                 return await self._stream(send)
-            await asyncio.gather(*tasks[1:])
+            await asyncio.gather(*collectors)
             if self.failure:
                 raise self.failure
-            body = self._protocol.whole(self._choices)
-            await Response(body, media_type="application/json")(scope, receive, send)
+            await Response(await self._whole(), media_type="application/json")(scope, receive, send)
         finally:
             for task in tasks:
                 task.cancel()
+            for choice in self._choices:
+                choice.generation.cancel()
 
-    def _start(self) -> None:
+    async def _start(self) -> None:
         try:
-            for index, generation in enumerate(self._protocol.generate()):
-                self._choices.append(Choice(index, generation, one_call=self._protocol.one_call))
-                if self.failure:
-                    break
+            async for generation in self._protocol.generate():
+                self._choices.append(Choice(len(self._choices), generation, one_call=self._protocol.one_call))
         except MonokernelError as error:
             self.failure = ApiError.of(error)
         except RecursionError:
             self.failure = invalid(None, "The request is nested too deeply. Flatten it.")
+
+    async def _whole(self) -> bytes:
+        if sum(choice.tokens for choice in self._choices) <= _FEW_TOKENS:
+            return self._protocol.whole(self._choices)
+        return await asyncio.to_thread(self._protocol.whole, self._choices)
 
     async def _watch(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":

@@ -7,7 +7,7 @@ import reprlib
 import secrets
 import time
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import AsyncIterator
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
@@ -135,7 +135,7 @@ class Request(Body):
 
 
 class OpenAI(Protocol):
-    """`n` replies to each of `prompts`. `options` are further arguments for `Engine.generate`."""
+    """`n` replies to each of `prompts`. `options` are further arguments for `Engine.agenerate`."""
 
     def __init__(
         self, request: Request, engine: Engine, prompts: list[Any], id_prefix: str, kind: str, **options: Any
@@ -161,14 +161,14 @@ class OpenAI(Protocol):
     @abstractmethod
     def _logprobs(self, choice: Choice, chunk: Chunk) -> Json: ...
 
-    def generate(self) -> Iterator[Generation]:
+    async def generate(self) -> AsyncIterator[Generation]:
         """A prompt's replies take successive seeds."""
         for prompt in self._prompts:
             for index in range(self._n):
                 params = self._params
                 if index and params.seed is not None:
                     params = replace(params, seed=(params.seed + index) % 2**64)
-                yield self._engine.generate(prompt, params, **self._options)
+                yield await self._engine.agenerate(prompt, params, **self._options)
 
     def whole(self, choices: list[Choice]) -> bytes:
         entries = [

@@ -1,16 +1,20 @@
 """Limits, the key, slow readers, faults and metrics, on a device that the test controls."""
 
+import asyncio
 import json
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import openai
 import pytest
 
 from monokernel import MonokernelError
+from monokernel.runtime.server import app
+from tests.runtime.host import HostWork
 from tests.runtime.scripted import ScriptedEngine
-from tests.runtime.server.harness import eventually, on_a_thread
+from tests.runtime.server.harness import HELLO, eventually, on_a_thread
 
 
 @pytest.fixture
@@ -87,6 +91,68 @@ def test_a_disconnect_during_prefill_frees_the_slot(engine):
         steps.release(1000)
         eventually(lambda: engine.stats().running == 0)
         assert (engine.fake.steps_run, engine.stats().pages_used) == (3, 0)
+
+
+def test_others_are_served_while_a_lone_request_is_rendered_and_it_counts_in_the_queue(engine, monkeypatch):
+    work = HostWork(engine, monkeypatch)
+    work.gate.clear()
+    with on_a_thread(engine, max_replies=2) as clients, ThreadPoolExecutor(1) as pool:
+        slow = pool.submit(clients.chat)
+        assert work.waiting.wait(20)
+        assert clients.complete([7]).choices[0].text == "12345"
+        with pytest.raises(openai.RateLimitError):
+            clients.complete([7], n=2)
+        work.gate.set()
+        assert slow.result().choices[0].message.content == "12345"
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_disconnect_during_rendering_frees_its_place_and_queues_nothing(engine, monkeypatch, stream):
+    work, body = HostWork(engine, monkeypatch), json.dumps({"messages": HELLO, "stream": stream}).encode()
+    work.gate.clear()
+    with on_a_thread(engine, max_replies=1) as clients:
+        with socket.create_connection(clients.address) as leaver:
+            head = b"POST /v1/chat/completions HTTP/1.0\r\nContent-Length: %d\r\n\r\n" % len(body)
+            leaver.sendall(head + body)
+            assert work.waiting.wait(20)
+        eventually(lambda: clients.metrics().get("responses_total/499") == 1)
+        assert clients.complete([7]).choices[0].text == "12345"
+        work.gate.set()
+        eventually(lambda: work.tokenized)
+        clients.complete([7])
+        stats = engine.stats()
+    assert (stats.prompt_tokens, stats.waiting, stats.running) == (2, 0, 0)
+
+
+def test_a_bad_prompt_among_several_leaves_none_of_the_others_running(engine):
+    engine.say(*[65] * 2000)
+    with on_a_thread(engine) as clients:
+        with pytest.raises(openai.BadRequestError) as refusal:
+            clients.complete([[7], [7] * 3000], max_tokens=2000)
+        assert refusal.value.code == "context_length_exceeded"
+        assert (engine.stats().waiting, engine.stats().running, engine.stats().generated_tokens) == (0, 0, 0)
+
+
+def test_a_large_body_is_parsed_off_the_loop_and_gets_the_same_answers(engine, monkeypatch):
+    parse, parsing, gate = app._parse, threading.Event(), threading.Event()
+    monkeypatch.setattr(app, "_parse", lambda body: parsing.set() or (gate.wait(20) and parse(body)))
+    bodies = [b'{"prompt": "a"}', b'{"prompt": "a", "n": 0}', b'{"prompt": ', b"[" * 100_000]
+    with on_a_thread(engine) as clients, ThreadPoolExecutor(1) as pool:
+        padded = pool.map(lambda body: clients.http.post("/v1/completions", content=body.ljust(9000)), bodies)
+        assert parsing.wait(20) and clients.http.get("/health", timeout=10).status_code == 200
+        gate.set()
+        assert [response.status_code for response in padded] == [200, 400, 400, 400]
+
+
+def test_a_request_that_is_parsed_after_the_end_of_a_drain_gets_503(engine):
+    service = app.Service(engine, app.ServerConfig())
+    service.abandon_all()
+
+    async def post():
+        async with httpx.AsyncClient(transport=httpx.ASGITransport(service.app)) as client:
+            return await client.post("http://127.0.0.1/v1/completions", json={"prompt": "a"})
+
+    assert (asyncio.run(post()).status_code, engine.stats().prompt_tokens) == (503, 0)
 
 
 def test_a_reader_that_stalls_holds_no_slot_and_later_gets_its_tokens_together(tiny_model):
