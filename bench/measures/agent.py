@@ -83,10 +83,11 @@ async def converse(sessions: Sequence[Session], words: Words, s: Settings) -> li
     async def act(user: int, session: Session) -> None:
         for index, (text, length) in enumerate(scripts[user]):
             kind, began = "later" if index else "first", perf_counter()
-            if index and len(session.tokens) > s.prompts[-1] + s.growth and session.compact(keep_last=1):
+            long = index and len(session.tokens) > s.prompts[-1] + s.growth
+            if long and await session.acompact(keep_last=1):
                 kind = "compacted"
             params = replace(SAMPLED, seed=user * s.turns + index, max_tokens=length)
-            reply = session.chat({"role": "tool" if index else "user", "content": text}, params)
+            reply = await session.achat({"role": "tool" if index else "user", "content": text}, params)
             arrivals = [perf_counter() async for chunk in reply for _ in chunk.token_ids]
             turns.append(Turn(user, kind, began, arrivals, reply.result()))
 
