@@ -7,10 +7,10 @@ from collections import OrderedDict
 from collections.abc import Callable
 from sys import getsizeof
 
-#: A token of English takes about 14 bytes, its text included.
+#: A token of English takes 15 to 25 bytes, its text included.
 MAX_BYTES = 64 << 20
-#: What a place in an OrderedDict takes.
-_ENTRY_BYTES = 100
+#: What a pair and its place in an OrderedDict take.
+_ENTRY_BYTES = 190
 
 
 class RecentTexts:
@@ -20,7 +20,8 @@ class RecentTexts:
         self._encode = encode
         #: One object for each id. An entry then holds only pointers, which are quick to copy and compare.
         self._numbers = list(range(vocab))
-        self._entries: OrderedDict[str, tuple[int, ...]] = OrderedDict()
+        #: Each text's ids, and the bytes that the entry counts for.
+        self._entries: OrderedDict[str, tuple[tuple[int, ...], int]] = OrderedDict()
         self._bytes = 0
         self._storing = threading.Lock()
 
@@ -28,7 +29,7 @@ class RecentTexts:
         """Threads may call this together, and none waits for another."""
         try:
             self._entries.move_to_end(text)
-            return self._entries[text]
+            return self._entries[text][0]
         except KeyError:
             pass
         ids = tuple(map(self._numbers.__getitem__, self._encode(text)))
@@ -41,11 +42,9 @@ class RecentTexts:
 
     def _store(self, text: str, ids: tuple[int, ...]) -> None:
         if text not in self._entries:
-            self._entries[text] = ids
-            self._bytes += _size(text, ids)
+            size = getsizeof(text) + getsizeof(ids) + _ENTRY_BYTES
+            self._entries[text] = ids, size
+            self._bytes += size
         while self._bytes > MAX_BYTES:
-            self._bytes -= _size(*self._entries.popitem(last=False))
-
-
-def _size(text: str, ids: tuple[int, ...]) -> int:
-    return getsizeof(text) + getsizeof(ids) + _ENTRY_BYTES
+            _, (_, size) = self._entries.popitem(last=False)
+            self._bytes -= size
