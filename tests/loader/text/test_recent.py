@@ -18,6 +18,7 @@ from monokernel.loader.text.template import ChatTemplate
 from monokernel.loader.text.vocabulary import BYTE_CHARACTERS
 from tests.loader.oracles import shared
 from tests.loader.text.test_tokenizer import ADDED, CONTROL, NORMAL, bpe, make, published
+from tests.runtime.scripted import LLAMA3, QWEN2, QWEN3
 
 #: What the pre-tokenizers' patterns tell apart.
 BITS = [*"    \n\n\r\taAsé字7٣_.'/<▁\u0301\u00a0\u3000\x1c🦩", "'s", "'LL", "123", " the", "  "]
@@ -65,7 +66,7 @@ def test_no_block_ends_inside_an_added_word_or_a_piece_that_joins_two_words(shor
 
 
 @pytest.mark.parametrize(
-    "name", ["Qwen-Qwen2.5-7B-Instruct", "Qwen-Qwen3-0.6B", "meta-llama-Llama-3.2-3B-Instruct"]
+    "name", [QWEN3, *(pytest.param(name, marks=pytest.mark.slow) for name in (QWEN2, LLAMA3))]
 )
 def test_a_history_that_grows_and_is_edited_has_the_ids_that_plain_jinja_and_the_library_give(
     short_blocks, name

@@ -130,6 +130,10 @@ def test_there_is_one_bos(source):
         ("{{ {'b': '<é>', 'a': 1} | tojson }}", '{"b": "<é>", "a": 1}'),
         ("{{ [1] | tojson(indent=2) }}", "[\n  1\n]"),
         ("  {% if true %}\nx\n  {% endif %}\n", "x\n"),
+        (
+            "{{ {'items': 1}.items() | list }} {{ {'a': 1}.a }} {{ {}.a is defined }}",
+            "[('items', 1)] 1 False",
+        ),
         ("{% generation %}x{% endgeneration %}", "x"),
         ("{{ eos_token }}{{ tools is none }}", "<|im_end|>True"),
     ],
@@ -230,6 +234,7 @@ def test_a_bad_conversation_is_refused(messages, cause):
         ("{{ ''.__class__.__mro__ }}", "SecurityError"),
         ("{{ strftime_now.__globals__.sys }}", "SecurityError"),
         ("{{ messages.append(1) }}", "SecurityError"),
+        ("{{ namespace(pop=1).pop }}{{ messages[0].pop('role') }}", "SecurityError"),
         ("{% include 'other.jinja' %}", "no loader"),
         ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "RecursionError"),
         ("{{ 'a' * 10**10 }}", "memory limit"),
