@@ -19,12 +19,14 @@ from monokernel.errors import MonokernelError
 from monokernel.jit.header import kernel_header, repack_header
 from monokernel.jit.nvrtc import load_nvrtc
 from monokernel.jit.plan import ARCHITECTURES, Plan
+from monokernel.jit.wide import ring_of, wide_header
 from monokernel.progress import notice, progress
 
 __all__ = [
     "ARCHITECTURES",
     "Binary",
     "Program",
+    "compile_kernels",
     "compile_plan",
     "compile_plans",
     "compile_programs",
@@ -55,10 +57,12 @@ class Program:
     name: str
     config: str
     arch: int
+    #: Whether it may use what only this very architecture has.
+    specific: bool = False
 
     @property
     def cache_path(self) -> Path:
-        key = json.dumps([_CACHE_VERSION, nvrtc_version(), _OPTIONS, astuple(self), sources()])
+        key = json.dumps([_CACHE_VERSION, nvrtc_version(), _OPTIONS, astuple(self), included(self.name)])
         return cache_dir() / "kernels" / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.bin"
 
 
@@ -68,20 +72,39 @@ def compile_plan(plan: Plan, rows: int = 8) -> Binary:
 
 
 def compile_plans(plans: Sequence[Plan], row_counts: Sequence[int] = (8, 16)) -> list[Binary]:
-    """Each plan's builds, one after the other. One that spills gives way to a lean one that spills less."""
+    """Each plan's builds, one after the other."""
+    return compile_kernels([step_kernel(plan, rows) for plan in plans for rows in row_counts])
 
-    def compile_builds(builds: Iterable[tuple[Plan, int]], lean: int) -> list[Binary]:
-        return compile_programs(
-            [Program("monokernel.cu", kernel_header(p, rows, lean=lean), p.arch) for p, rows in builds]
-        )
 
-    builds = [(plan, rows) for plan in plans for rows in row_counts]
-    binaries = compile_builds(builds, lean=0)
+@dataclass(frozen=True, slots=True)
+class Source:
+    """A kernel's programs, each leaner than the one before it, and the shared memory that they take."""
+
+    programs: Sequence[Program]
+    shared_bytes: int
+
+
+def step_kernel(plan: Plan, rows: int) -> Source:
+    configs = (kernel_header(plan, rows, lean=lean) for lean in range(3))
+    return Source([Program("monokernel.cu", config, plan.arch) for config in configs], plan.shared_bytes)
+
+
+def wide_kernel(plan: Plan, wgmma: bool = False) -> Source:
+    configs = dict.fromkeys(wide_header(plan, wgmma=wgmma, lean=lean) for lean in range(2))
+    programs = [Program("prefill.cu", config, plan.arch, specific=wgmma) for config in configs]
+    return Source(programs, ring_of(plan).shared_bytes)
+
+
+def compile_kernels(kernels: Sequence[Source]) -> list[Binary]:
+    """A build that spills gives way to a lean one that spills less."""
+    binaries = compile_programs([kernel.programs[0] for kernel in kernels])
     for lean in (1, 2):
-        spilling = [index for index, binary in enumerate(binaries) if binary.spill_bytes]
-        for index, leaner in zip(spilling, compile_builds((builds[i] for i in spilling), lean), strict=True):
-            binaries[index] = min(binaries[index], leaner, key=lambda binary: binary.spill_bytes)
-    return [replace(b, shared_bytes=plan.shared_bytes) for b, (plan, _) in zip(binaries, builds, strict=True)]
+        spilling = [i for i, b in enumerate(binaries) if b.spill_bytes and lean < len(kernels[i].programs)]
+        for i, leaner in zip(
+            spilling, compile_programs([kernels[i].programs[lean] for i in spilling]), strict=True
+        ):
+            binaries[i] = min(binaries[i], leaner, key=lambda binary: binary.spill_bytes)
+    return [replace(b, shared_bytes=k.shared_bytes) for b, k in zip(binaries, kernels, strict=True)]
 
 
 def compile_repack(types: Iterable[str], arch: int) -> Binary:
@@ -108,6 +131,16 @@ def sources() -> Mapping[str, str]:
     return {path.relative_to(folder).as_posix(): path.read_text(encoding="utf-8") for path in paths}
 
 
+def included(name: str) -> dict[str, str]:
+    """That source file, and all that it includes."""
+    files, waiting = {}, [name]
+    while waiting:
+        if (name := waiting.pop()) in sources() and name not in files:
+            files[name] = sources()[name]
+            waiting += re.findall(r'#include "(.+)"', files[name])
+    return dict(sorted(files.items()))
+
+
 def nvrtc_version() -> tuple[int, int]:
     _, major, minor = load_nvrtc().nvrtcVersion()
     return major, minor
@@ -122,7 +155,8 @@ def _cached(program: Program) -> Binary | None:
 
 
 def _compile(program: Program) -> Binary:
-    cubin, log = _run_nvrtc(program.name, {**sources(), "config.cuh": program.config}, program.arch)
+    files = {**sources(), "config.cuh": program.config}
+    cubin, log = _run_nvrtc(program.name, files, program.arch, program.specific)
     patterns = (r"Used (\d+) registers", r"(\d+) bytes stack frame", r"(\d+) bytes spill stores")
     figures = [max(int(n) for n in re.findall(pattern, log)) for pattern in patterns]
     usage = json.dumps(figures).encode()
@@ -137,8 +171,8 @@ def _digest(usage: bytes, cubin: bytes) -> bytes:
     return hashlib.sha256(usage + cubin).hexdigest().encode()
 
 
-def _run_nvrtc(name: str, files: Mapping[str, str], arch: int) -> tuple[bytes, str]:
-    options = [f"--gpu-architecture=sm_{arch}", *_OPTIONS]
+def _run_nvrtc(name: str, files: Mapping[str, str], arch: int, specific: bool = False) -> tuple[bytes, str]:
+    options = [f"--gpu-architecture=sm_{arch}{'a' * specific}", *_OPTIONS]
     if nvrtc_version() >= (12, 9):
         options.append("--no-cache")  # A hit in that cache leaves resource use out of the log.
     nvrtc = load_nvrtc()

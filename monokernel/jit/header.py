@@ -16,7 +16,7 @@ def header_of(declarations: Iterable[str]) -> str:
 
 
 def repack_header(types: Iterable[str]) -> str:
-    return _header({"AllTypes": _type_set(types)}, [structs.REPACK.source])
+    return config({"AllTypes": type_set(types)}, [structs.REPACK.source])
 
 
 def kernel_header(plan: Plan, rows: int, *, lean: int = 0, extra: Sequence[str] = ()) -> str:
@@ -27,7 +27,7 @@ def kernel_header(plan: Plan, rows: int, *, lean: int = 0, extra: Sequence[str] 
     """
     t = plan.tuning
     constants: dict[str, float] = {
-        **_model_constants(plan),
+        **model_constants(plan),
         "Rows": rows,
         "PageSize": PAGE_SIZE,
         "Split": t.split,
@@ -49,11 +49,11 @@ def kernel_header(plan: Plan, rows: int, *, lean: int = 0, extra: Sequence[str] 
         "MergeLate": t.merge_late,
         "Trace": t.trace,
     }
-    declarations = [*_model_tables(plan), *structs.declarations(plan), *extra]
-    return _header(constants, ["#define TURING_MMA"] * t.turing_mma + declarations)
+    declarations = [*model_tables(plan), *structs.declarations(plan), *extra]
+    return config(constants, ["#define TURING_MMA"] * t.turing_mma + declarations)
 
 
-def _model_constants(plan: Plan) -> dict[str, float]:
+def model_constants(plan: Plan) -> dict[str, float]:
     c, attention = plan.config, plan.layer.mixer
     types: dict[str, list[str]] = {}
     for projection in plan.projections:
@@ -77,12 +77,12 @@ def _model_constants(plan: Plan) -> dict[str, float]:
         "QkNorm": attention.qk_norm,
         "QkvBias": attention.qkv_bias,
         "EmbeddingType": TYPE_NUMBERS[plan.embedding_type],
-        **{name: _type_set(used) for name, used in types.items()},
+        **{name: type_set(used) for name, used in types.items()},
         "LargestUnit": max(UNIT_BYTES[m.type] for m in plan.matrices),
     }
 
 
-def _model_tables(plan: Plan) -> list[str]:
+def model_tables(plan: Plan) -> list[str]:
     """A layer's matrices in their order, and the rotation of each layer's queries and keys."""
     roles = (role for projection in plan.layer.projections for stack in projection.stacks for role in stack)
     rotations = map(plan.rotations.index, plan.layer_rotations)
@@ -96,11 +96,11 @@ def _camel(name: str) -> str:
     return name.title().replace("_", "")
 
 
-def _type_set(types: Iterable[str]) -> int:
+def type_set(types: Iterable[str]) -> int:
     return sum(1 << TYPE_NUMBERS[name] for name in set(types))
 
 
-def _header(constants: Mapping[str, float], declarations: list[str]) -> str:
+def config(constants: Mapping[str, float], declarations: list[str]) -> str:
     lines = []
     for name, value in {**TYPE_NUMBERS, "Types": len(TYPE_NUMBERS), **constants}.items():
         lines.append(f"constexpr {type(value).__name__} k{name} = {str(value).lower()};")

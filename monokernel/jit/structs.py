@@ -11,7 +11,14 @@ import numpy as np
 from monokernel import limits
 from monokernel.jit.formats import TILE, UNIT_COLS, ceil_div
 from monokernel.jit.plan import Plan
-from monokernel.limits import MAX_BURST, MAX_END_TOKENS, MAX_ROWS, MAX_STOP_TOKENS, MAX_TOP_LOGPROBS
+from monokernel.limits import (
+    MAX_BURST,
+    MAX_END_TOKENS,
+    MAX_ROWS,
+    MAX_STOP_TOKENS,
+    MAX_TOP_LOGPROBS,
+    WIDE_TOKENS,
+)
 
 Mode = IntEnum("Mode", "SILENT GREEDY UNFILTERED FILTERED", start=0)
 Wait = IntEnum("Wait", "WAIT_BARRIER WAIT_WEIGHTS WAIT_RING WAIT_ACTIVATIONS WAIT_QKV WAIT_PARTIALS", start=1)
@@ -59,7 +66,15 @@ class TokenBits(IntEnum):
     TOKEN_CONFIRMED = 2**27
 
 
-_SCALARS = {"int": "i4", "u32": "u4", "u64": "u8", "float": "f4", "uint2": "2u4", "uint4": "4u4"}
+_SCALARS = {
+    "int": "i4",
+    "u32": "u4",
+    "u64": "u8",
+    "float": "f4",
+    "float2": "2f4",
+    "uint2": "2u4",
+    "uint4": "4u4",
+}
 _SHARED_LIMITS = """MAX_TOP_LOGPROBS MAX_LOGIT_BIASES MAX_DRAFT
 LONGEST_MATCH ALIGNED_BONUS ALIGNED_REACH MOST_MISSES"""
 #: Fields this large start a cache line of their own.
@@ -170,7 +185,7 @@ MAILBOX = Struct(
     "Mailbox",
     "u64 stuck",
     "u32 stop",
-    f"u32 prompt[{MAX_BURST}][{MAX_ROWS}]",
+    f"u32 prompt[{max(MAX_BURST, WIDE_TOKENS // MAX_ROWS)}][{MAX_ROWS}]",
     f"u64 tokens[{2 * MAX_BURST}][{MAX_ROWS}]",
     f"u64 logprobs[{2 * MAX_BURST}][{MAX_ROWS}][{1 + MAX_TOP_LOGPROBS}][2]",
     spread=True,

@@ -43,6 +43,8 @@ class Tuning:
     merge_late: bool = False
     #: Use sm_75's `m16n8k8` on any card, to test it there.
     turing_mma: bool = False
+    #: Wide prefill multiplies with sm_90's `wgmma`. Where the first-use check runs, it decides instead.
+    wgmma: bool = False
     #: Record time stamps.
     trace: bool = False
 

@@ -44,7 +44,7 @@ TYPES = {
 }
 #: Relative L2 errors. A stage's is tighter, since the error in the logits has grown on its way there.
 _TOLERANCE, _STAGE_TOLERANCE = 1e-2, 4e-3
-#: What the kernel multiplies activations by before it rounds them (csrc/common/handover.cuh).
+#: What the kernel multiplies activations by before it rounds them (csrc/common/packet.cuh).
 _PRESCALE = 16
 #: Steps of both builds, which cross a page and an attention split.
 _STEPS = (16, 13, 5, 1)

@@ -41,6 +41,7 @@ FORMS = {
     "barriers": {"tagged": False, "chunk_bytes": 8192, "depth": 3} | _SMALL_RING,
     "tagged": {"tagged": True, "chunk_bytes": 1536, "poll_pause": 20, "trace": True} | _SMALL_RING,
     "turing": {"turing_mma": True},
+    "wgmma": {"wgmma": True},
 }
 #: The forms that must give the default's very bits.
 EXACT_FORMS = ["barriers", "tagged"]

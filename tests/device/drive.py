@@ -6,7 +6,7 @@ from itertools import accumulate, cycle, groupby
 import numpy as np
 
 from monokernel.limits import MAX_BURST, MAX_ROWS, PAGE_SIZE, PREFILL_CHUNK
-from monokernel.runtime.backends.interface import Capacity, Detail, Row, Span
+from monokernel.runtime.backends.interface import Capacity, Detail, Row, Slice, Span
 from monokernel.runtime.backends.reference.device import ReferenceDevice
 from monokernel.runtime.backends.reference.sampling import logprobs
 
@@ -18,6 +18,10 @@ RAGGED = (1, 5, 16, 9, 1, 1, 8, 16, 13, 2)
 
 def room(slots=1, context=96):
     return Capacity(slots, context, slots * -(-context // PAGE_SIZE))
+
+
+def wide_room(slots=1, context=96, **options):
+    return replace(room(slots, context), prefill="wide", **options)
 
 
 def map_all(device, seed=0):
@@ -123,6 +127,16 @@ def logprobs_of(steps):
 def prefill(device, tokens, slot=0):
     for step in steps_of(rows_of(tokens, slot), [PREFILL_CHUNK]):
         assert run(device, step) == [[]]
+
+
+def run_pass(device, spans, cut=None, *, scored=True, slices=1):
+    """A wide pass with that cut, in up to so many slices. Returns its logits, if it is scored."""
+    device.wide.forced = cut
+    for layers in np.array_split(range(device.plan.config.n_layers), slices):
+        if len(layers):
+            work = Slice(spans, range(layers[0], layers[-1] + 1), scored=scored)
+            assert list(iter(device.prefill_wide(work).read, None)) == [[]]
+    return device.score_wide(0, sum(len(span.tokens) for span in spans)) if scored else None
 
 
 def worst_error(ours, expected):

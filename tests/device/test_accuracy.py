@@ -62,7 +62,7 @@ def test_queries_and_keys_of_300_give_the_right_logits(open_device, qwen3):
 
 @pytest.mark.parametrize("size", [1e5, 3e3, 1e-2])
 def test_a_residual_of_any_size_gives_the_right_logits(open_device, qwen3, size):
-    """Everything that adds to the residual is scaled. At 3,000 only some of a row's words are wide."""
+    """Everything that adds to the residual is scaled. At 3,000 only some of a row's packets are huge."""
     layers = tuple(
         edited(
             x,
@@ -89,7 +89,7 @@ def test_one_channel_of_100_000_leaves_the_others_their_precision(open_device, q
     assert_matches_reference(open_device(weights), weights, some_tokens(22))
 
 
-def test_a_chain_carries_its_sums_between_wide_inputs_and_ordinary_ones(open_device):
+def test_a_chain_carries_its_sums_between_huge_inputs_and_ordinary_ones(open_device):
     """Of the down projection's four rounds, the second gets inputs that overflow f16 and tiny weights."""
     weights, factor = weights_of("qwen2"), 2.0**12
     first, second = weights.layers[0], range(2048, 4096)

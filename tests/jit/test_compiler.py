@@ -57,8 +57,17 @@ def test_whatever_shapes_the_binary_is_in_the_key(build, files, monkeypatch):
     build()
     assert build(replace(PROGRAM, arch=80))[1]
     assert build(replace(PROGRAM, config="constexpr int kSize = 2;"))[1]
-    files["other.cuh"] = "// Any header might be included."
+    assert build(replace(PROGRAM, specific=True))[1]
+    files |= {
+        "small.cu": f'#include "outer.cuh"{SOURCE}',
+        "outer.cuh": '#include "inner.cuh"',
+        "inner.cuh": "",
+    }
     assert build()[1]
+    files["inner.cuh"] = "// It is included at one remove."
+    assert build()[1]
+    files["other.cuh"] = "// Nothing includes it."
+    assert not build()[1]
     major, minor = compiler.nvrtc_version()
     monkeypatch.setattr(compiler, "nvrtc_version", lambda: (major, minor + 1))
     assert build()[1]

@@ -3,6 +3,7 @@
 // memory too, which spares this step a trip to L2.
 #pragma once
 #include "attention/kv.cuh"
+#include "common/formulas.cuh"
 #include "common/handover.cuh"
 #include "common/ptx.cuh"
 #include "common/shapes.cuh"
@@ -52,31 +53,23 @@ struct HeadVector {
     if constexpr (kQkNorm) {
       float squares = 0.0f;
 #pragma unroll
-      for (const float2& p : x) squares += fmaf(p.x, p.x, p.y * p.y);
-      factor *= fast_rsqrt(fmaf(warp_sum(squares), 1.0f / kHeadDim, kRmsEps));
+      for (const float2& p : x) squares += square_of(p);
+      factor *= head_norm_factor(warp_sum(squares));
     }
 #pragma unroll
-    for (int i = 0; i < kLanePairs; ++i) {
-      const float2 weight = is_query ? norms[0][i] : norms[1][i];
-      const float a = x[i].x * weight.x, b = x[i].y * weight.y;
-      x[i] = {fmaf(a, turn[i].x, -b * turn[i].y) * factor, fmaf(a, turn[i].y, b * turn[i].x) * factor};
-    }
+    for (int i = 0; i < kLanePairs; ++i)
+      x[i] = rotated(x[i], is_query ? norms[0][i] : norms[1][i], turn[i], factor);
     if constexpr (kQ8) spread_channels();
   }
 
   // A key's few large channels would set the q8 scale of all the others. An orthogonal Hadamard transform
   // spreads them evenly, and changes no score as long as the query gets it too.
   INLINE void spread_channels() {
-    constexpr float kNorm = kHeadDim == 64 ? 0.125f : 0.08838834764831845f;  // 1 / sqrt(kHeadDim)
-    const auto butterfly = [](float& a, float& b) {
-      const float sum = a + b;
-      b = a - b, a = sum;
-    };
     if constexpr (kLanePairs == 2) butterfly(x[0].x, x[1].x), butterfly(x[0].y, x[1].y);
 #pragma unroll
     for (float2& p : x) {
       butterfly(p.x, p.y);
-      p = {warp_hadamard(p.x) * kNorm, warp_hadamard(p.y) * kNorm};
+      p = {warp_hadamard(p.x) * kHadamardNorm, warp_hadamard(p.y) * kHadamardNorm};
     }
   }
 

@@ -48,15 +48,26 @@ INLINE uint4 from_q8(u32 first, u32 second, f16x2 even_scales, f16x2 odd_scales)
           from_q8(second, 1, odd_scales)};
 }
 
-// One pair of a new key or value. The whole warp builds these together.
+INLINE uint4 keys_from_q8(const uint4& codes, f16x2 scales, int m) {
+  const f16x2 scale = m ? both_second(scales) : both_first(scales);
+  return from_q8(m ? codes.z : codes.x, m ? codes.w : codes.y, scale, scale);
+}
+
+// Compared as integers, a NaN is the largest, and survives in the scale.
+INLINE u32 magnitude_of(float2 x) { return max(__float_as_uint(x.x) << 1, __float_as_uint(x.y) << 1); }
+
+// One pair of a new key or value.
 struct CachedPair {
   f16x2 value;  // as later steps will read it
   u32 codes, scale;
 
-  INLINE explicit CachedPair(float2 x) {
+  // The whole warp builds these together, with consecutive pairs.
+  INLINE explicit CachedPair(float2 x) : CachedPair(x, kQ8 ? warp_max<1, 16>(magnitude_of(x)) : 0) {}
+
+  // `magnitude` is the highest of the 16 pairs that share a scale.
+  INLINE CachedPair(float2 x, u32 magnitude) {
     if constexpr (kQ8) {
-      // Compared as integers, a NaN is the largest, and survives in the scale.
-      const u32 amax = warp_max<1, 16>(max(__float_as_uint(x.x) << 1, __float_as_uint(x.y) << 1)) >> 1;
+      const u32 amax = magnitude >> 1;
       scale = both_first(to_f16x2(__uint_as_float(amax) * (1.0f / 127), 0.0f));
       const float inverse = scale ? fast_reciprocal(first_of(scale)) : 0.0f;
       const auto code = [&](float v) { return 128 + max(-127, min(127, __float2int_rn(v * inverse))); };
@@ -91,6 +102,36 @@ struct CachedPair {
   }
 };
 
+// The pairs 16c + 4t to 16c + 4t + 3 of a new key or value. Each four lanes build those of one position.
+struct CachedPairs {
+  u32 magnitude;
+  CachedPair pairs[4];
+
+  INLINE explicit CachedPairs(const float2 (&x)[4])
+      : magnitude(kQ8 ? warp_max<1, 4>(max(max(magnitude_of(x[0]), magnitude_of(x[1])),
+                                           max(magnitude_of(x[2]), magnitude_of(x[3]))))
+                      : 0),
+        pairs{{x[0], magnitude}, {x[1], magnitude}, {x[2], magnitude}, {x[3], magnitude}} {}
+
+  INLINE void store_keys(u8* tile, u32 position, u32 c) const {
+    const u32 m = position / 8 % 2, g = position % 8, lane = 4 * g + lane_id() % 4;
+    if constexpr (kQ8) {
+      reinterpret_cast<uint2*>(tile)[(c * 32 + lane) * 2 + m] = {pairs[0].codes | pairs[1].codes << 16,
+                                                                 pairs[2].codes | pairs[3].codes << 16};
+      if (lane % 4 == 0)
+        reinterpret_cast<u16*>(tile + kKeyScalesAt)[g * kHeadMmas + 2 * c + m] = pairs[0].scale;
+    } else {
+      reinterpret_cast<uint4*>(tile)[(2 * c + m) * 32 + lane] = {pairs[0].value, pairs[1].value,
+                                                                 pairs[2].value, pairs[3].value};
+    }
+  }
+
+  INLINE void store_values(u8* tile, u32 position, u32 c) const {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) pairs[i].store_value(tile, position, 16 * c + lane_id() % 4 * 4 + i);
+  }
+};
+
 // A tile's keys, on their way into one warp's registers. Without a `load` they are zero.
 struct StoredKeys {
   uint4 raw[kValuesAt / 512] = {}, scales = {};
@@ -110,15 +151,31 @@ struct StoredKeys {
   INLINE uint4 fragment(int c, int m) const {
     if constexpr (kQ8) {
       const f16x2 both = c == 0 ? scales.x : c == 1 ? scales.y : c == 2 ? scales.z : scales.w;
-      const f16x2 scale = m ? both_second(both) : both_first(both);
-      return from_q8(m ? raw[c].z : raw[c].x, m ? raw[c].w : raw[c].y, scale, scale);
+      return keys_from_q8(raw[c], both, m);
     } else {
       return raw[2 * c + m];
     }
   }
 };
 
-// Likewise, a tile's value fragment j.
+// Likewise, just its two key fragments [c].
+struct StoredKeyFragments {
+  uint4 raw[kQ8 ? 1 : 2] = {};
+  f16x2 scales = 0;
+
+  INLINE void load(const u8* tile, u32 c) {
+    const uint4* own = reinterpret_cast<const uint4*>(tile) + c * (kQ8 ? 32 : 64) + lane_id();
+    raw[0] = load_now(own);
+    if constexpr (kQ8)
+      scales = reinterpret_cast<const f16x2*>(tile + kKeyScalesAt)[lane_id() / 4 * (kHeadMmas / 2) + c];
+    else
+      raw[1] = load_now(own + 32);
+  }
+
+  INLINE uint4 fragment(int m) const { return kQ8 ? keys_from_q8(raw[0], scales, m) : raw[kQ8 ? 0 : m]; }
+};
+
+// And its value fragment j.
 struct StoredValues {
   uint4 raw = {};
 

@@ -1,12 +1,9 @@
-// Merges each query's splits, in split order.
+// Merges each query's splits, in split order (fold.cuh).
 //
 // A split's *partial* is its normalised output and the log of its softmax weight. It travels in packets of
 // {four f16 values, f32 log2 of the weight, tag}, for which readers poll whatever the hand-over.
-//
-// The merge is a fold from the first split to the last, so a kernel that meets the splits one by one can do
-// it as it goes. Weights are relative to the running *maximum*, the highest log so far rounded up to an
-// integer. When that rises, the sums shrink by a power of two, which is exact.
 #pragma once
+#include "attention/fold.cuh"
 #include "common/handover.cuh"
 #include "common/ptx.cuh"
 #include "common/shapes.cuh"
@@ -20,8 +17,6 @@
 
 namespace mk::attention {
 
-constexpr float kNoScore = -1e30f;  // finite, so that differences of it are too
-
 // The packet with dimensions 4 * quad to 4 * quad + 3. Their order lets both sides use whole sectors.
 INLINE uint4* partial_packet(const Launch& launch, u32 row, u32 head, u32 split, u32 quad) {
   return launch.partials + u64((row * kHeads + head) * launch.max_splits + split) * (kHeadDim / 4) +
@@ -33,18 +28,6 @@ INLINE uint4 no_partial(u32 tag) { return {0x80008000, 0x80008000, __float_as_ui
 
 INLINE float log_weight_of(const uint4& packet) { return __uint_as_float(packet.z); }
 INLINE float ceiling_of(const uint4& packet) { return ceilf(log_weight_of(packet)); }
-
-// What one split does to the running sums.
-struct FoldStep {
-  float shrink, weight;
-
-  // From the maxima before this split and with it.
-  static INLINE FoldStep of(const uint4& packet, float before, float maximum) {
-    // Adding 2^23 leaves an integer in the lowest bits, and an exponent field of 0 makes a zero.
-    return {__uint_as_float(__float_as_uint(fmaxf(before - maximum, -127.0f) + (0x1p23f + 127)) << 23),
-            fast_exp2(log_weight_of(packet) - maximum)};
-  }
-};
 
 // The running sums of `Dims` dimensions of one query.
 template <int Dims>
@@ -60,9 +43,9 @@ struct Fold {
     for (int i = 0; i < Most; ++i) {
       if (i % 8 == 0 && i && first + i >= splits) break;
       const FoldStep step = step_of(i);
-      total = fmaf(total, step.shrink, step.weight);
+      total = step.next_total(total);
 #pragma unroll
-      for (int d = 0; d < Dims; ++d) sums[d] = fmaf(step.weight, value_of(i, d), sums[d] * step.shrink);
+      for (int d = 0; d < Dims; ++d) sums[d] = step.next_sum(sums[d], value_of(i, d));
     }
   }
 
@@ -132,7 +115,7 @@ INLINE void merge_splits(const Launch& launch, int layer) {
       }
       const float through = inclusive_max(fmaxf(maximum, ceiling_of(own)));
       const float below = __shfl_up_sync(kAllLanes, through, 1);
-      const FoldStep steps = FoldStep::of(own, lane_id() ? below : maximum, through);
+      const FoldStep steps = FoldStep::of(log_weight_of(own), lane_id() ? below : maximum, through);
       maximum = __shfl_sync(kAllLanes, through, 31);
       __syncwarp();  // the other lanes' values are written
       const auto step_of = [&](int i) {
@@ -170,7 +153,7 @@ INLINE uint4 merged_packet(const Launch& launch, int layer, u32 dim) {
   const auto step_of = [&](int i) {
     const float before = maximum;
     maximum = fmaxf(maximum, ceiling_of(held[i][0]));
-    return FoldStep::of(held[i][0], before, maximum);
+    return FoldStep::of(log_weight_of(held[i][0]), before, maximum);
   };
   const auto value_of = [&](int i, int d) {
     const f16x2 two = d / 2 % 2 ? held[i][d / 4].y : held[i][d / 4].x;

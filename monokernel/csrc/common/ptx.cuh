@@ -40,6 +40,10 @@ INLINE T* materialize(T* shared_pointer) {
 // believes that the lanes' values differ.
 INLINE u32 in_register(u32 constant) { return constant + (thread_id() >> 16); }
 
+// ptxas moves no instruction across this, which bounds the loads that it has in flight, and so its registers.
+// It signals an event that only a profiler could count.
+INLINE void scheduling_fence() { asm volatile("pmevent 0;"); }
+
 // ---- Arithmetic. The f16 forms keep subnormals, which the weight decoders rely on. ----
 
 INLINE float from_half(u16 h) {
@@ -172,6 +176,39 @@ INLINE void mma(float (&c)[4], uint4 a, f16x2 b0, f16x2 b1) {
 #endif
 }
 
+// ---- A warpgroup's asynchronous products, on sm_90a ----
+
+// C[64x64] = A[64x16] B[16x64], plus C if it `adds`. Each of four warps has 16 rows of A and C, as for `mma`.
+// B is in shared memory, as 8 x 8 matrices of 128 bytes: those of eight columns are adjacent, and the next
+// eight's are 512 bytes on.
+INLINE void wgmma(float (&c)[8][4], const uint4& a, u32 shared, bool adds) {
+  const u64 descriptor = u64(512 / 16) << 32 | (128 / 16 << 16 | (shared & 0x3ffff) >> 4);
+  asm volatile(
+      "{.reg .pred p; setp.ne.b32 p, %37, 0; wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 "
+      "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
+      "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, "
+      "{%32, %33, %34, %35}, %36, p, 1, 1, 0;}"
+      : "+f"(c[0][0]), "+f"(c[0][1]), "+f"(c[0][2]), "+f"(c[0][3]), "+f"(c[1][0]), "+f"(c[1][1]),
+        "+f"(c[1][2]), "+f"(c[1][3]), "+f"(c[2][0]), "+f"(c[2][1]), "+f"(c[2][2]), "+f"(c[2][3]),
+        "+f"(c[3][0]), "+f"(c[3][1]), "+f"(c[3][2]), "+f"(c[3][3]), "+f"(c[4][0]), "+f"(c[4][1]),
+        "+f"(c[4][2]), "+f"(c[4][3]), "+f"(c[5][0]), "+f"(c[5][1]), "+f"(c[5][2]), "+f"(c[5][3]),
+        "+f"(c[6][0]), "+f"(c[6][1]), "+f"(c[6][2]), "+f"(c[6][3]), "+f"(c[7][0]), "+f"(c[7][1]),
+        "+f"(c[7][2]), "+f"(c[7][3])
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(descriptor), "r"(u32(adds)));
+}
+// Orders earlier accesses to registers before the products that follow.
+INLINE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+INLINE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int Pending>
+INLINE void wait_for_products() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
+}
+// Orders what this thread has written to shared memory before the products' reads of it.
+INLINE void publish_to_products() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// Keeps the compiler from moving a register's other uses across those calls.
+INLINE void pin(float& x) { asm volatile("" : "+f"(x)::"memory"); }
+INLINE void pin(uint4& v) { asm volatile("" : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w)::"memory"); }
+
 // ---- Global memory ----
 
 // For data that no thread of this launch writes, read once.
@@ -181,6 +218,20 @@ INLINE uint4 load_streaming(const void* p) {
                : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
                : "l"(p));
   return v;
+}
+
+// Likewise for up to four words.
+template <int Words>
+INLINE void load_streaming(u32* to, const u32* p) {
+  if constexpr (Words == 4) {
+    const uint4 v = load_streaming(p);
+    to[0] = v.x, to[1] = v.y, to[2] = v.z, to[3] = v.w;
+  } else if constexpr (Words == 2) {
+    asm volatile("ld.global.nc.L1::no_allocate.v2.b32 {%0,%1}, [%2];" : "=r"(to[0]), "=r"(to[1]) : "l"(p));
+  } else {
+#pragma unroll
+    for (int i = 0; i < Words; ++i) asm volatile("ld.global.nc.b32 %0, [%1];" : "=r"(to[i]) : "l"(p + i));
+  }
 }
 
 // A plain load that the compiler does not sink to its first use.
@@ -200,6 +251,11 @@ INLINE uint2 load_now(const uint2* p) {
 INLINE float2 load_now(const float2* p) {
   float2 v;
   asm volatile("ld.global.v2.f32 {%0,%1}, [%2];" : "=f"(v.x), "=f"(v.y) : "l"(p) : "memory");
+  return v;
+}
+INLINE u32 load_now(const u32* p) {
+  u32 v;
+  asm volatile("ld.global.b32 %0, [%1];" : "=r"(v) : "l"(p) : "memory");
   return v;
 }
 INLINE float load_now(const float* p) {
@@ -259,14 +315,28 @@ INLINE void add_release(u32* p, u32 v) {
   asm volatile("red.release.gpu.global.add.u32 [%0], %1;" ::"l"(p), "r"(v) : "memory");
 }
 
+INLINE void prefetch_line(const void* p) { asm volatile("prefetch.global.L2 [%0];" ::"l"(p)); }
+
 // Asks for `bytes` to be brought into L2. The whole warp calls it.
 INLINE void prefetch_to_l2(const void* p, u32 bytes) {
 #if __CUDA_ARCH__ >= 900
   if (lane_id() == 0) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(p), "r"(bytes));
 #else
-  for (u32 at = lane_id() * 128; at < bytes; at += 32 * 128)
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const u8*>(p) + at));
+  for (u32 at = lane_id() * 128; at < bytes; at += 32 * 128) prefetch_line(static_cast<const u8*>(p) + at);
 #endif
+}
+
+// ---- Asynchronous copies to shared memory, from sm_80 on ----
+
+INLINE void copy_async(u32 shared, const uint4* p) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared), "l"(p) : "memory");
+}
+// Closes a group of this thread's copies.
+INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+// Waits for all its groups but the newest `Pending`.
+template <int Pending>
+INLINE void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
 }
 
 // ---- Mapped host memory ----
@@ -296,6 +366,20 @@ INLINE void report_and_trap(u64* p) {
 template <int Threads>
 INLINE void sync_threads() {
   asm volatile("barrier.sync.aligned 1, %0;" ::"n"(Threads) : "memory");
+}
+// Likewise, but each warp may be at a call of its own.
+template <int Threads>
+INLINE void sync_warps() {
+  asm volatile("barrier.sync 1, %0;" ::"n"(Threads) : "memory");
+}
+// Lane i gives the address of the i-th 16 bytes. It gets word i of each 128.
+INLINE uint4 load_matrices(u32 shared) {
+  uint4 v;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "r"(shared)
+               : "memory");
+  return v;
 }
 INLINE u32 load_acquire_shared(const u32* p) {
   u32 v;

@@ -26,10 +26,11 @@ INLINE u32 warp_or(u32 x) {
   return x;
 }
 
-// Lane i gets the sum of all lanes j, each with the sign (-1)^popcount(i & j).
+// Lane i gets the sum of all lanes j in its run of `End`, each with the sign (-1)^popcount(i & j % End).
+template <int End = 32>
 INLINE float warp_hadamard(float x) {
 #pragma unroll
-  for (int bit = 1; bit < 32; bit *= 2) x = __shfl_xor_sync(kAllLanes, x, bit) + (lane_id() & bit ? -x : x);
+  for (int bit = 1; bit < End; bit *= 2) x = __shfl_xor_sync(kAllLanes, x, bit) + (lane_id() & bit ? -x : x);
   return x;
 }
 

@@ -2,7 +2,7 @@
 // last's, then scaled and given to the projection to finish.
 #pragma once
 #include "common/block.cuh"
-#include "common/handover.cuh"
+#include "common/packet.cuh"
 #include "common/ptx.cuh"
 #include "common/shapes.cuh"
 #include "common/shared.cuh"
@@ -57,11 +57,9 @@ struct Epilogue {
   }
 
  private:
-  // Undoes the input's prescaling. RMSNorm's 1/rms commutes with the product, so it is applied here too.
   INLINE float input_factor() const {
     if constexpr (!T::kNormed) return 1 / kPrescale;
-    const float total = tree_sum<kWarps>([&](int w) { return squares[w]; });
-    return fast_rsqrt(fmaf(total, kPrescale * kPrescale / kHidden, kPrescale * kPrescale * kRmsEps));
+    return normed_factor(tree_sum<kWarps>([&](int w) { return squares[w]; }));
   }
 
   INLINE float sum_of_warps(u32 matrix) const {

@@ -1,6 +1,7 @@
 // A projection's input, as a warp receives it: packets (common/handover.cuh) that are its B fragments.
 #pragma once
 #include "common/handover.cuh"
+#include "common/packet.cuh"
 #include "common/ptx.cuh"
 #include "common/shapes.cuh"
 #include "common/shared.cuh"
@@ -95,8 +96,8 @@ struct Squares {
 template <int Units>
 struct InputFragments {
   uint4 x[Units][kColumnTiles][kGroups];
-  // Two bits for each unit and column tile: whether the columns 2t and 2t + 1 are divided by kWideFactor.
-  u32 wide;
+  // Two bits for each unit and column tile: whether the columns 2t and 2t + 1 are divided by kHugeFactor.
+  u32 huge;
 
   // Waits for the units from `first` on.
   template <int Cols, bool Normed>
@@ -158,27 +159,15 @@ struct InputFragments {
 
   // `messages` is the OR of those in this lane's packets.
   INLINE void settle(u32 messages) {
-    wide = 0;
-    if (__builtin_expect(__any_sync(kAllLanes, messages & kWideBit), 0))
-      each_unit<Units>([&](int u, int c) { wide |= widen(x[u][c]) << 2 * (u * kColumnTiles + c); });
+    huge = 0;
+    if (__builtin_expect(__any_sync(kAllLanes, messages & kHugeBit), 0))
+      each_unit<Units>(
+          [&](int u, int c) { huge |= own_columns(to_one_scale(x[u][c])) << 2 * (u * kColumnTiles + c); });
   }
 
  private:
-  // Brings all of a row's packets in this unit to the scale of its wide ones. Returns the two bits of `wide`.
-  static INLINE u32 widen(uint4 (&packets)[kGroups]) {
-    u32 flags = 0;
-#pragma unroll
-    for (const uint4& w : packets) flags |= message_of(w);
-    const u32 ballot = __ballot_sync(kAllLanes, flags & kWideBit);
-    const auto is_wide = [&](u32 column) { return (ballot >> 4 * column & 15) != 0; };
-    constexpr f16x2 kOne = 0x3c003c00, kOneOver4096 = 0x0c000c00;
-    const f16x2 narrow = is_wide(lane_id() / 4) ? kOneOver4096 : kOne;
-#pragma unroll
-    for (uint4& w : packets) {
-      const f16x2 s = message_of(w) & kWideBit ? kOne : narrow;
-      w = {f16x2_mul(w.x, s), f16x2_mul(w.y, s), f16x2_mul(w.z, s), f16x2_mul(w.w, s)};
-    }
-    return is_wide(lane_id() % 4 * 2) | is_wide(lane_id() % 4 * 2 + 1) << 1;
+  static INLINE u32 own_columns(HugeRows rows) {
+    return rows.has(lane_id() % 4 * 2) | rows.has(lane_id() % 4 * 2 + 1) << 1;
   }
 };
 

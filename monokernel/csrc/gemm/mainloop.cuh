@@ -169,7 +169,7 @@ struct Mainloop {
       if (first == 0 && base == 0) stamp(launch, share.p.layer, Projection::kStage, kReceived);
       static_for<kHeld>([&](auto nth) {
         if (kRounds % kHeld && base + nth >= kRounds) return;
-        const UnitInput input{held.fragments.x[nth], held.fragments.wide >> 2 * kColumnTiles * nth,
+        const UnitInput input{held.fragments.x[nth], held.fragments.huge >> 2 * kColumnTiles * nth,
                               held.means[nth]};
         with_round<T, nth>(launch, tape, share.entries(first), share.warp, base,
                            [&](const auto& round) { round.run(input, totals, accumulators, held.early); });

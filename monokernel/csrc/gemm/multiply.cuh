@@ -3,7 +3,7 @@
 // Each output's sum is one chain of mmas, through all the units that the warp has of its tile. Nothing else
 // touches it on the way but powers of two, so any kernel that keeps that order gets the same bits.
 #pragma once
-#include "common/handover.cuh"
+#include "common/packet.cuh"
 #include "common/ptx.cuh"
 #include "common/shapes.cuh"
 #include "common/tile.cuh"
@@ -18,7 +18,7 @@ INLINE u32 sum_slot(u32 g, u32 t) { return t * 8 + (g ^ 2 * t); }
 // One unit's input, as in InputFragments.
 struct UnitInput {
   const uint4 (&x)[kColumnTiles][kGroups];
-  u32 wide;
+  u32 huge;
   const f16x2 (&means)[kColumnTiles];  // for centred types
 };
 
@@ -52,7 +52,7 @@ struct Accumulator {
       const float4 v = totals[c * 32];
       sums[c][0] = v.x, sums[c][1] = v.y, sums[c][2] = v.z, sums[c][3] = v.w;
     }
-    scale_wide_columns(input, 1 / kWideFactor);
+    scale_huge_columns(input, 1 / kHugeFactor);
   }
 
   INLINE void add(uint4 weights, const UnitInput& input, int j) {
@@ -72,16 +72,16 @@ struct Accumulator {
   }
 
   INLINE void store(float4* totals, const UnitInput& input) {
-    scale_wide_columns(input, kWideFactor);
+    scale_huge_columns(input, kHugeFactor);
 #pragma unroll
     for (int c = 0; c < kColumnTiles; ++c) totals[c * 32] = {sums[c][0], sums[c][1], sums[c][2], sums[c][3]};
   }
 
  private:
-  INLINE void scale_wide_columns(const UnitInput& input, float factor) {
+  INLINE void scale_huge_columns(const UnitInput& input, float factor) {
 #pragma unroll
     for (int i = 0; i < 4 * kColumnTiles; ++i)
-      if (input.wide >> (i / 4 * 2 + i % 2) & 1) sums[i / 4][i % 4] *= factor;
+      if (input.huge >> (i / 4 * 2 + i % 2) & 1) sums[i / 4][i % 4] *= factor;
   }
 };
 

@@ -103,8 +103,9 @@ constexpr bool any_centred() {
     return (Types >> Type & 1 && Unit<Gguf<Type>>::kCentred) || any_centred<Types, Type + 1>();
 }
 
-// Turns a unit in shared memory into A fragments. Ask for them in order.
-template <class G, int Groups = kGroups>
+// Turns a unit into A fragments. Ask for them in order. It loads from shared memory as it goes, unless it is
+// `Streamed`: then the unit is in global memory, and the caller `fetch`es each group ahead of its use.
+template <class G, int Groups = kGroups, bool Streamed = false>
 struct Decoder {
   using U = Unit<G>;
   using Codes = typename U::Codes;
@@ -113,12 +114,29 @@ struct Decoder {
   static constexpr f16x2 kZeros = U::kZero * Codes::step(0) | U::kZero * Codes::step(1) << 16;
   static constexpr bool centred = U::kCentred;
   const u8* unit;
-  u32 codes[U::codes(Groups).words], scales[2 * Groups];
+  u32 codes[U::codes(Groups).words], scales[2 * Groups], own_minima = 0;
   Codes layout;
-  f16x2 supers[2], bias = U::kSupers ? in_register(k1024) : 0;
+  f16x2 supers[2] = {}, bias = !U::kSupers ? 0 : Streamed ? k1024 : in_register(k1024);
   f16x2 scale, offset = 0;  // of the current group: the low row's, then the high row's
 
-  INLINE explicit Decoder(const u8* unit) : unit(unit) { load<U::supers, 0, 2>(supers); }
+  INLINE explicit Decoder(const u8* unit = nullptr) : unit(unit) {
+    if constexpr (Streamed) {  // If a fetch may be skipped, ptxas keeps undefined words live from the
+                               // kernel's start.
+      static_for<sizeof(codes) / 4>([&](auto i) { codes[i] = 0; });
+      static_for<sizeof(scales) / 4>([&](auto i) { scales[i] = 0; });
+    } else {
+      load<U::supers, 0, 2>(supers);
+    }
+  }
+
+  template <int Group>
+  INLINE void fetch(Index<Group>) {
+    constexpr int r = U::kPerGroup * Group;
+    if constexpr (Streamed && Group == 0) load<U::supers, 0, 2>(supers);
+    load<U::codes, Codes::words(8 * Group), Codes::words(8 * Group + 8)>(codes);
+    load<U::scales, Scales::words(r), Scales::words(r + U::kPerGroup)>(scales);
+    if constexpr (Streamed && Group == Groups - 1) load<U::minima, 0, 1>(&own_minima);
+  }
 
   // The A fragment of mma J. Each group has two.
   template <int J>
@@ -133,7 +151,12 @@ struct Decoder {
     const auto own = [&](Section section) {
       return reinterpret_cast<const u32*>(unit + section.start)[lane_id()];
     };
-    const u32 sub_scales = own(U::scales(Groups)), sub_minima = own(U::minima(Groups));
+    const auto own_scales = [&] {
+      const bool odd = lane_id() & 1;
+      return lane_id() & 2 ? odd ? scales[3] : scales[2] : odd ? scales[1] : scales[0];
+    };
+    const u32 sub_scales = Streamed ? own_scales() : own(U::scales(Groups));
+    const u32 sub_minima = Streamed ? own_minima : own(U::minima(Groups));
     const f16x2 middle = f16x2_mul(
         supers[0], power_of_two(U::kZero * Codes::step(0)) | power_of_two(U::kZero * Codes::step(1)) << 16);
     const auto of_row = [&](u32 bytes, f16x2 super_middle, f16x2 super_minimum) {
@@ -153,8 +176,7 @@ struct Decoder {
   template <int Group>
   INLINE void enter() {
     constexpr int r = U::kPerGroup * Group;
-    load<U::codes, Codes::words(8 * Group), Codes::words(8 * Group + 8)>(codes);
-    load<U::scales, Scales::words(r), Scales::words(r + U::kPerGroup)>(scales);
+    if constexpr (!Streamed) fetch(Index<Group>{});
     if constexpr (U::kSupers) {
       const f16x2 raised = Scales::template get<r>(scales, bias);  // the f16 1024 + x
       if constexpr (G::kMinima) {
@@ -191,8 +213,13 @@ struct Decoder {
       struct alignas(4 * (kWidth & -kWidth)) Vector {
         u32 words[kWidth];
       };
-      const Vector v = reinterpret_cast<const Vector*>(unit + kStart)[kSection.own_reader()];
-      static_for<kWidth>([&](auto i) { words[kWord + i] = v.words[i]; });
+      const Vector* own = reinterpret_cast<const Vector*>(unit + kStart) + kSection.own_reader();
+      if constexpr (Streamed) {
+        load_streaming<kWidth>(words + kWord, own->words);
+      } else {
+        const Vector v = *own;
+        static_for<kWidth>([&](auto i) { words[kWord + i] = v.words[i]; });
+      }
       load<Of, kWord + 4, Needed>(words);
     }
   }

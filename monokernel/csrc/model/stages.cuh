@@ -2,6 +2,7 @@
 #pragma once
 #include "attention/merge.cuh"
 #include "common/block.cuh"
+#include "common/formulas.cuh"
 #include "common/handover.cuh"
 #include "common/ptx.cuh"
 #include "common/shapes.cuh"
@@ -165,8 +166,7 @@ struct GateUp {
   INLINE u32 matrix(u32, u32 m) const { return layer * kRoles + kFfnGate + m; }
   INLINE StoreIndex prepare(const gemm::Output& out) const { return packet_store_index(out); }
   INLINE void finish(StoreIndex packet, const float (&sums)[2]) const {
-    const float gated = sums[0] * sums[1] * fast_reciprocal(1.0f + fast_exp2(sums[0] * -kLog2E));
-    send_packets(launch.workspace->gated, packet, gated, phase_of(layer));
+    send_packets(launch.workspace->gated, packet, swiglu(sums[0], sums[1]), phase_of(layer));
   }
 };
 

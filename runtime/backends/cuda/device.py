@@ -7,17 +7,20 @@ from dataclasses import replace
 
 from monokernel.errors import MonokernelError
 from monokernel.jit.builds import Build, unspilled
-from monokernel.jit.compiler import compile_plans
-from monokernel.jit.plan import make_plan
+from monokernel.jit.compiler import compile_kernels, compile_plans, step_kernel, wide_kernel
+from monokernel.jit.plan import Plan, make_plan
 from monokernel.jit.tape import lay_out
 from monokernel.jit.tuned import load_tuned
 from monokernel.jit.tuning import Tuning
+from monokernel.jit.wide import has_wgmma
+from monokernel.limits import MAX_ROWS, NARROW_ROWS
 from monokernel.loader.models.weights import Weights
-from monokernel.runtime.backends.cuda import card, first_use, memory
+from monokernel.runtime.backends.cuda import card, first_use, memory, wide_check
 from monokernel.runtime.backends.cuda.driver import Gpu
 from monokernel.runtime.backends.cuda.executor import POLL_LIMIT, Executor
-from monokernel.runtime.backends.cuda.step_cost import estimate_pace
+from monokernel.runtime.backends.cuda.step_cost import estimate_pace, estimate_wide
 from monokernel.runtime.backends.cuda.upload import staging_bytes, upload_weights
+from monokernel.runtime.backends.cuda.wide import WideBuild
 from monokernel.runtime.backends.interface import Capacity
 
 
@@ -43,8 +46,8 @@ class CudaDevice(Executor):
         def attempt() -> None:
             gpu = Gpu(index)
             try:
-                loaded = _load(gpu, weights, capacity, tuning, checked)
-                Executor.__init__(self, gpu, *loaded, end_tokens, POLL_LIMIT)
+                build, addresses, fitted, wide = _load(gpu, weights, capacity, tuning, checked)
+                Executor.__init__(self, gpu, build, addresses, fitted, end_tokens, POLL_LIMIT, wide)
             except BaseException:
                 gpu.close()
                 raise
@@ -62,8 +65,8 @@ class CudaDevice(Executor):
 
 def _load(
     gpu: Gpu, weights: Weights, capacity: Capacity, tuning: Tuning | None, checked: bool
-) -> tuple[Build, dict[str, int], Capacity]:
-    """The build to run, the weights' addresses, and the capacity that fits beside them."""
+) -> tuple[Build, dict[str, int], Capacity, WideBuild | None]:
+    """The build to run, the weights' addresses, the capacity that fits beside them, and the wide build."""
     weights = weights.for_context(capacity.max_context)
     tuning = tuning or load_tuned(weights, gpu.name, gpu.sms)
     plan = make_plan(
@@ -76,10 +79,18 @@ def _load(
     )
     tapes = lay_out(plan)
     staging = staging_bytes(weights, tapes)
-    capacity = memory.fit(plan, capacity, staging, gpu.free_bytes(), gpu.total_bytes(), gpu.name)
+    capacity, wide_tokens = memory.fit(plan, capacity, staging, gpu.free_bytes(), gpu.total_bytes(), gpu.name)
     pace = estimate_pace(plan, card.peak_bandwidth(gpu), card.hertz(gpu))
 
-    build = Build(plan, compile_plans([plan]))
+    forms = wide_forms(plan, checked) if wide_tokens else []
+    narrow, full, *wide = compile_kernels(
+        [
+            step_kernel(plan, NARROW_ROWS),
+            step_kernel(plan, MAX_ROWS),
+            *(wide_kernel(plan, form) for form in forms),
+        ]
+    )
+    build, wide_builds = Build(plan, [narrow, full]), list(map(WideBuild, wide, forms))
     if not tuning and (modest := unspilled(plan, build.binaries[0])):
         build = Build(modest, compile_plans([modest]))
 
@@ -89,9 +100,22 @@ def _load(
         """The first call does it, with a RoPE table for at least that context."""
         if not uploaded:
             uploaded.update(upload_weights(gpu, weights, plan, tapes, max(context, capacity.max_context)))
+            if wide_tokens:
+                uploaded["places"] = gpu.upload(tapes.round_places(plan.tuning.warps))
             gpu.synchronize()  # The check reads the weights from other streams.
         return uploaded
 
     if checked:
         build = first_use.choose_build(build, gpu, upload)
-    return build, upload(capacity.max_context), replace(capacity, pace=pace)
+    chosen, costs = (wide_builds[0], estimate_wide(plan, pace, wide_tokens)) if wide_tokens else (None, None)
+    if checked and costs:
+        check = wide_check.WideCheck(build, gpu, upload, costs)
+        chosen, costs = check.choose(wide_builds, required=capacity.prefill == "wide")
+    return build, upload(capacity.max_context), replace(capacity, pace=pace, wide=costs), chosen
+
+
+def wide_forms(plan: Plan, checked: bool) -> list[bool]:
+    """For each build of the wide kernel that may run, whether it uses `wgmma`."""
+    if plan.tuning.wgmma and not has_wgmma(plan):
+        raise MonokernelError(f"The tuning wgmma needs sm_90, and this card is sm_{plan.arch}.")
+    return [False, True][: 1 + has_wgmma(plan)] if checked else [plan.tuning.wgmma]

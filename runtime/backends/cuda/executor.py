@@ -20,7 +20,8 @@ from monokernel.runtime.backends.cuda.driver import DriverError, Gpu
 from monokernel.runtime.backends.cuda.page_table import PageTable
 from monokernel.runtime.backends.cuda.rows import last_position, row_args, uses_of
 from monokernel.runtime.backends.cuda.slots import Slots
-from monokernel.runtime.backends.interface import Capacity, PageRun, Row, Sampling, Span
+from monokernel.runtime.backends.cuda.wide import WideBuild, WideKernel
+from monokernel.runtime.backends.interface import Capacity, PageRun, Row, Sampling, Slice, Span
 
 #: Polls after which a wait in the kernel gives up: seconds at the least.
 POLL_LIMIT = 2**25
@@ -42,6 +43,7 @@ class Executor:
         capacity: Capacity,
         end_tokens: Sequence[int],
         poll_limit: int,
+        wide: WideBuild | None = None,
     ) -> None:
         if not capacity.rows == capacity.prefill_chunk == MAX_ROWS:
             raise ValueError(f"The kernel's steps of any kind have {MAX_ROWS} rows, unlike {capacity}.")
@@ -73,10 +75,14 @@ class Executor:
         self.reset_counters()
 
         self._arguments = arguments = np.zeros((), LAUNCH.dtype)
-        for field, value in self._addresses.items():
-            arguments[field] = value
-        arguments["pages"], arguments["pages_per_slot"] = self.capacity.pages, self._pages.width
-        arguments["max_splits"], arguments["poll_limit"] = plan.splits(capacity.max_context), poll_limit
+        sizes = {"pages": capacity.pages, "pages_per_slot": self._pages.width, "poll_limit": poll_limit}
+        shared = self._addresses | sizes
+        for field in shared.keys() - {"places"}:
+            arguments[field] = shared[field]
+        self.wide = (
+            WideKernel(gpu, plan, wide, capacity.wide.tokens, shared) if wide and capacity.wide else None
+        )
+        arguments["max_splits"] = plan.splits(capacity.max_context)
         arguments["text_stride"] = self._slots.text_stride
         arguments["end_tokens"] = [*end_tokens, *[-1] * MAX_END_TOKENS][:MAX_END_TOKENS]
         self._row_arguments, self._arguments_address = arguments["rows"], arguments.ctypes.data
@@ -142,7 +148,9 @@ class Executor:
 
     def extend(self, steps: int, mappings: Sequence[PageRun] = ()) -> None:
         mailbox = self._open_mailbox()
-        if not (self._burst and 0 < steps <= MAX_BURST and all(row.sampling for row in self._rows)):
+        if not (
+            self._burst and self._rows and 0 < steps <= MAX_BURST and all(row.sampling for row in self._rows)
+        ):
             raise ValueError(f"There is no burst of sampling rows that {steps} steps could extend.")
         line = self._burst.free_line()
         for slot, first, pages in mappings:
@@ -172,6 +180,36 @@ class Executor:
         vocab = self.plan.config.vocab
         return self.read_workspace("logits", (len(rows), ceil_div(vocab, TILE) * TILE), np.float32)[:, :vocab]
 
+    def prefill_wide(self, work: Slice) -> CudaBurst:
+        wide = self._open_wide()
+        wide.check(work)
+        for index, span in enumerate(work.spans):
+            end = span.position + len(span.tokens)
+            if index not in work.dropped and not 0 <= span.position < end <= self._cached_end(span.slot):
+                raise ValueError(
+                    f"The positions {span.position} to {end} are outside slot {span.slot}'s pages."
+                )
+        self._finish()
+        mailbox = self._open_mailbox()
+        if not work.layers.start:
+            mailbox.write_prompt([token for span in work.spans for token in span.tokens])
+        try:
+            self._pages.send()
+            wide.launch(work, self._new_launch_id())
+        except DriverError as error:  # It may be that of the last slice, which reported before its end.
+            mailbox.blame(error)
+        self._rows, self._steps = (), 1
+        self._burst = CudaBurst(mailbox, self._launch_id, [], 0, self.plan.config.vocab)
+        return self._burst
+
+    def score_wide(self, first: int, count: int) -> NDArray[np.float32]:
+        wide = self._open_wide()
+        self._finish()
+        try:
+            return wide.logits(first, count)
+        except DriverError as error:
+            self._open_mailbox().blame(error)
+
     def read_workspace(self, field: str, shape: tuple[int, ...], dtype: Any) -> NDArray[Any]:
         self._finish()
         return self.gpu.read(self._addresses["workspace"] + self._workspace.offset(field), shape, dtype)
@@ -196,6 +234,11 @@ class Executor:
             raise MonokernelError("The device is closed.")
         return self._mailbox
 
+    def _open_wide(self) -> WideKernel:
+        if self.wide is None:
+            raise ValueError(f"A device of {self.capacity} has no wide prefill.")
+        return self.wide
+
     def _finish(self) -> None:
         """End any launch that the caller left open, and take the context."""
         self._open_mailbox()
@@ -216,7 +259,10 @@ class Executor:
         arguments["id"] = arguments["burst"] = self._new_launch_id()
         arguments["first_line"], arguments["n_rows"] = 0, len(rows)
         arguments["kind"], arguments["uses"] = kind, uses
-        self._enqueue(rows, steps)
+        try:
+            self._enqueue(rows, steps)
+        except DriverError as error:  # It may be that of a wide slice, which reports before its end.
+            self._open_mailbox().blame(error)
         self._rows, self._steps = tuple(rows), steps
         self._burst = CudaBurst(self._open_mailbox(), self._launch_id, samplers, uses, self.plan.config.vocab)
         return self._burst

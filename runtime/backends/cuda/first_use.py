@@ -35,7 +35,7 @@ class ContextRuinedError(MonokernelError):
     """A fast form faulted, and its verdict is stored. The message is for a process that cannot go on."""
 
 
-class _Failure(Exception):
+class CheckFailure(Exception):
     """What a build did wrong, as a sentence, and whether that left the context unusable."""
 
     def __init__(self, sentence: str, *, ruined: bool = False) -> None:
@@ -63,9 +63,11 @@ def choose_build(wanted: Build, gpu: Gpu, upload: Upload) -> Build:
     if not is_plain and not known:
         try:
             return verified(wanted)
-        except _Failure as failure:
+        except CheckFailure as failure:
             if failure.ruined:
-                raise _ruin(failure, _retreat(verdicts, wanted, gpu.name, failure)) from failure
+                stored = _retreat(verdicts, wanted, gpu.name, failure)
+                outcome = "get the plain forms. If they fail too, run `monokernel doctor`"
+                raise ruin("The kernel's fast forms faulted in their", failure, stored, outcome) from failure
             found = failure
     plain = wanted if is_plain else Build(check.plain, compile_plans([check.plain]))
     if verdicts.load(_key(plain)) != Verdict():
@@ -76,7 +78,7 @@ def choose_build(wanted: Build, gpu: Gpu, upload: Upload) -> Build:
     return plain
 
 
-def _retreat(verdicts: Verdicts, build: Build, name: str, failure: _Failure) -> bool:
+def _retreat(verdicts: Verdicts, build: Build, name: str, failure: CheckFailure) -> bool:
     """Stores the failure and tells the user. Returns whether a later process will know of it."""
     stored = verdicts.store(key := _key(build), Verdict(str(failure)))
     again = f" Delete {verdicts.path(key)} to check again." if stored else ""
@@ -84,12 +86,11 @@ def _retreat(verdicts: Verdicts, build: Build, name: str, failure: _Failure) -> 
     return stored
 
 
-def _ruin(failure: _Failure, stored: bool) -> ContextRuinedError:
+def ruin(opening: str, failure: CheckFailure, stored: bool, outcome: str) -> ContextRuinedError:
     run = "Run" if stored else "Set MONOKERNEL_CACHE to a writable folder, so that this is kept, and run"
     return ContextRuinedError(
-        "The kernel's fast forms faulted in their check, and this process can use the GPU no more. "
-        f"{failure} {run} the program again to get the plain forms. If they fail too, run "
-        "`monokernel doctor`."
+        f"{opening} check, and this process can use the GPU no more. {failure} "
+        f"{run} the program again to {outcome}."
     )
 
 
@@ -105,21 +106,23 @@ class _Check:
         self.plain, self._index, self._card, self._upload = plain, gpu.index, gpu.name, upload
 
     def run(self, build: Build) -> bool:
-        """Raises _Failure. False if the model's own numbers are not finite, which proves nothing."""
+        """Raises CheckFailure. False if the model's own numbers are not finite, which proves nothing."""
         expected = self._expected  # First, so that a card on which nothing runs is not held against `build`.
         self._try_primitives(build.plan)
         for name, bits in self._results(build, "Checking the kernel on this card").items():
             if bits and not expected[name]:
                 raise self._refusal(f"The plain forms' results for {name} are not finite.")
             if bits != expected[name]:
-                raise _Failure(f"Its results for {name} differ from those of the plain kernel for 16 rows.")
+                raise CheckFailure(
+                    f"Its results for {name} differ from those of the plain kernel for 16 rows."
+                )
         return all(expected.values())
 
     @contextmanager
     def refusing(self) -> Iterator[None]:
         try:
             yield
-        except _Failure as failure:
+        except CheckFailure as failure:
             raise self._refusal(str(failure)) from failure
 
     def _refusal(self, cause: str) -> MonokernelError:
@@ -131,9 +134,9 @@ class _Check:
     @cached_property
     def _expected(self) -> dict[str, bytes | None]:
         """A row's bits are the same in either kernel, so the one for 16 rows stands for both."""
-        wide = compile_plan(self.plain, MAX_ROWS)
+        full = compile_plan(self.plain, MAX_ROWS)
         with self.refusing():
-            return self._results(Build(self.plain, [wide, wide]), "Running the plain kernel for comparison")
+            return self._results(Build(self.plain, [full, full]), "Running the plain kernel for comparison")
 
     def _try_primitives(self, plan: Plan) -> None:
         with closing(Gpu(self._index)) as gpu:
@@ -141,23 +144,23 @@ class _Check:
             tests = {primitive.name: partial(check_primitive, kernels, primitive) for primitive in PRIMITIVES}
             tests["128-bit words"] = partial(kernels.tear_words, STRESS_SECONDS)
             tests["the grid barrier"] = partial(kernels.soak_barrier, STRESS_SECONDS)
-            with _faults_as_failures(gpu):
+            with faults_as_failures(gpu):
                 for name, test in tests.items():
                     passed, detail = test()
                     if not passed:
-                        raise _Failure(f"The test of {name} failed: {detail}.")
+                        raise CheckFailure(f"The test of {name} failed: {detail}.")
 
     def _results(self, build: Build, label: str) -> dict[str, bytes | None]:
         capacity = trials.capacity_for(build.plan)
         weights = self._upload(capacity.max_context)
         with closing(Gpu(self._index)) as gpu:
             device = Executor(gpu, build, weights, capacity, (), POLL_LIMIT)
-            with closing(device), _faults_as_failures(gpu), progress(label):
+            with closing(device), faults_as_failures(gpu), progress(label):
                 return dict(trials.run(device))
 
 
 @contextmanager
-def _faults_as_failures(gpu: Gpu) -> Iterator[None]:
+def faults_as_failures(gpu: Gpu) -> Iterator[None]:
     """A call that the driver refuses, as for want of memory, says nothing of the build and stays an error."""
     try:
         yield
@@ -172,4 +175,4 @@ def _faults_as_failures(gpu: Gpu) -> Iterator[None]:
             ruined = True
         if isinstance(error, DriverError) and not ruined:
             raise
-        raise _Failure(str(error).partition(" Run `monokernel doctor`")[0], ruined=ruined) from error
+        raise CheckFailure(str(error).partition(" Run `monokernel doctor`")[0], ruined=ruined) from error

@@ -5,15 +5,18 @@ from __future__ import annotations
 from dataclasses import replace
 
 from monokernel.errors import MonokernelError
-from monokernel.jit.formats import ceil_div
+from monokernel.jit.formats import TILE, UNIT_COLS, ceil_div
 from monokernel.jit.plan import Plan
 from monokernel.jit.structs import workspace_structs
-from monokernel.limits import MAX_ROWS, PAGE_SIZE
+from monokernel.jit.wide import RECORD, control_struct
+from monokernel.limits import MAX_ROWS, PAGE_SIZE, WIDE_TILE, WIDE_TOKENS
 from monokernel.runtime.backends.cuda.slots import Slots
 from monokernel.runtime.backends.interface import Capacity
 
 #: Left free for the driver's own allocations and rounding.
 _HEADROOM = 128 << 20
+#: Room for attention's partials, for each token that a wide pass may have. They should stay in an H100's L2.
+_PARTIALS_BYTES = 32 << 10
 
 
 def desktop_bytes(total: int) -> int:
@@ -34,8 +37,55 @@ def working_bytes(plan: Plan, capacity: Capacity) -> int:
     return workspace + partials_bytes(plan, capacity.max_context) + rope + page_table + slots + _HEADROOM
 
 
-def fit(plan: Plan, capacity: Capacity, staging: int, free: int, total: int, card: str) -> Capacity:
-    """`capacity` with the pages that its `sizing` gives. Refuses when not even one full context fits."""
+def wide_buffers(plan: Plan, tokens: int) -> dict[str, int]:
+    """The bytes of each part of the workspace for passes of up to `tokens`, under its name in the launch."""
+    c = plan.config
+    queries = c.n_heads * c.head_dim
+
+    def records(cols: int) -> int:
+        return tokens // WIDE_TILE * ceil_div(cols, UNIT_COLS) * RECORD.dtype.itemsize
+
+    return {
+        "control": control_struct(plan).dtype.itemsize,
+        "normed": records(c.hidden),
+        "attended": records(queries),
+        "gated": records(c.ffn),
+        "residual": tokens * c.hidden * 4,
+        "squares": tokens * ceil_div(c.hidden, UNIT_COLS) * 16,
+        "queries": tokens * queries * 2,
+        "scratch": max(WIDE_TILE * ceil_div(c.vocab, TILE) * TILE * 4, tokens * _PARTIALS_BYTES),
+    }
+
+
+def wide_bytes(plan: Plan, tokens: int = WIDE_TOKENS) -> int:
+    """With the table of the weights' places."""
+    rounds = (ceil_div(m.rows, TILE) * ceil_div(m.cols, UNIT_COLS * plan.tuning.warps) for m in plan.matrices)
+    return sum(wide_buffers(plan, tokens).values()) + 4 * (len(plan.matrices) + sum(rounds))
+
+
+def _wide_tokens(plan: Plan, capacity: Capacity, spare: int, card: str) -> int:
+    """The largest pass whose workspace fits in `spare` bytes, or 0."""
+    if capacity.prefill == "steps":
+        return 0
+    tokens = WIDE_TOKENS
+    while tokens >= WIDE_TILE and wide_bytes(plan, tokens) > spare:
+        tokens //= 2
+    if tokens < WIDE_TILE and capacity.prefill == "wide":
+        raise MonokernelError(
+            f"Wide prefill needs at least {wide_bytes(plan, WIDE_TILE) / 2**20:,.0f} MiB, and the {card} has "
+            f"{spare / 2**20:,.0f} MiB free beside this model and its KV. Use --prefill auto, or "
+            "free some GPU memory."
+        )
+    return tokens if tokens >= WIDE_TILE else 0
+
+
+def fit(
+    plan: Plan, capacity: Capacity, staging: int, free: int, total: int, card: str
+) -> tuple[Capacity, int]:
+    """`capacity` with the pages that its `sizing` gives, and the most tokens in a wide pass, which may be 0.
+
+    Refuses when not even one full context fits. The wide workspace takes only what that can spare.
+    """
     working = working_bytes(plan, capacity)
     room = free - plan.weight_bytes - working
     least = min(capacity.pages, ceil_div(capacity.max_context, PAGE_SIZE))
@@ -56,6 +106,9 @@ def fit(plan: Plan, capacity: Capacity, staging: int, free: int, total: int, car
             f"MiB free beside this model. Lower kv_tokens (--kv-tokens) to {most * PAGE_SIZE:,} or less, or "
             "free some GPU memory."
         )
+    needed = capacity.pages * plan.kv_page_bytes if capacity.sizing == "exact" else kv
+    if tokens := _wide_tokens(plan, capacity, room - needed, card):
+        room -= wide_bytes(plan, tokens)
     if capacity.sizing == "leave room":
         room = max(kv, room - desktop_bytes(total))
-    return replace(capacity, pages=min(capacity.pages, room // plan.kv_page_bytes))
+    return replace(capacity, pages=min(capacity.pages, room // plan.kv_page_bytes)), tokens

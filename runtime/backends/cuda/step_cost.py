@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 
 from monokernel.jit.plan import Plan
-from monokernel.limits import MAX_ROWS, PAGE_SIZE
+from monokernel.limits import MAX_ROWS, PAGE_SIZE, WIDE_TILE
+from monokernel.runtime.backends.interface import Wide
 from monokernel.runtime.backends.pace import Pace
 
 #: Of the memory's peak. An H100 reaches from half to three quarters.
@@ -14,6 +15,8 @@ _BANDWIDTH_SHARE = 0.5
 _FMAS_PER_CYCLE = 128
 #: For a layer's waits. They take 9 µs on an H100.
 _LAYER_SECONDS = 20e-6
+#: A wide pass's attention reaches this share of its products' speed, by its instruction counts.
+_ATTENTION_SHARE = 0.6
 #: For a card that reports no clock or no bus.
 _ASSUMED_BANDWIDTH, _ASSUMED_HERTZ = 50e9, 0.5e9
 
@@ -31,4 +34,19 @@ def estimate_pace(plan: Plan, peak_bandwidth: float, hertz: float) -> Pace:
         position=replace(plan, kv_type="f16").kv_page_bytes / PAGE_SIZE * byte,
         # A score and a weighted value, and each split's partial result, which is written and read.
         row_position=queries * (2 * fma + 8 / plan.tuning.split * byte),
+    )
+
+
+def position_share(plan: Plan) -> float:
+    """What a position that a token attends to costs in a wide pass, in proportion to the token's products."""
+    weights = sum(m.rows * m.cols for m in plan.matrices[:-1]) / plan.config.n_layers
+    return 2 * plan.config.n_heads * plan.config.head_dim / weights / _ATTENTION_SHARE
+
+
+def estimate_wide(plan: Plan, pace: Pace, tokens: int) -> Wide:
+    """For a device that the first-use check has not timed. It takes a tile to cost as much as two steps."""
+    layers = plan.config.n_layers
+    token = pace.step / layers / WIDE_TILE
+    return Wide(
+        tokens, layers, 3 * MAX_ROWS, pace.step, pace.step / layers, token, token * position_share(plan)
     )

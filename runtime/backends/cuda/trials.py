@@ -33,12 +33,12 @@ def capacity_for(plan: Plan) -> Capacity:
     return Capacity(2, _MANY * plan.tuning.split, 4, plan.kv_type)
 
 
-def _tokens(device: Executor, start: int, count: int) -> list[int]:
+def some_tokens(device: Executor, start: int, count: int) -> list[int]:
     return [(67 * position + 5) % device.plan.config.vocab for position in range(start, start + count)]
 
 
 def _rows(device: Executor, slot: int, start: int, count: int, sampling: Sampling | None = None) -> list[Row]:
-    tokens = _tokens(device, start + slot, count)
+    tokens = some_tokens(device, start + slot, count)
     *rows, last = (Row(slot, at, token) for at, token in enumerate(tokens, start))
     return [*rows, replace(last, sampling=sampling)]
 
@@ -57,7 +57,7 @@ def _long_context(device: Executor, splits: int) -> int:
 
 def _prompt(device: Executor) -> Numbers:
     device.map_pages(0, 0, [0, 1])
-    burst = device.prefill([Span(0, 0, _tokens(device, 0, PAGE_SIZE))])
+    burst = device.prefill([Span(0, 0, some_tokens(device, 0, PAGE_SIZE))])
     while burst.read() is not None:
         pass
     return device.score(_rows(device, 0, PAGE_SIZE, MAX_ROWS))

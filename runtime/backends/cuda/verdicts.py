@@ -14,13 +14,15 @@ from monokernel.errors import MonokernelError
 from monokernel.progress import notice
 
 #: Raise it when the record changes, or when a check grows stricter and keeps its name.
-_VERSION = 1
+_VERSION = 2
 
 
 @dataclass(frozen=True, slots=True)
 class Verdict:
     #: What went wrong, as a sentence. None if the build passed.
     failure: str | None = None
+    #: What it timed, if anything.
+    seconds: tuple[float, ...] = ()
 
 
 #: Those that the cache would not take. They hold until the process ends.
@@ -49,7 +51,7 @@ class Verdicts:
         """None unless one is stored whole, by this version, for this very card, driver and key."""
         with suppress(OSError, ValueError, TypeError, KeyError):
             record = json.loads(self.path(key).read_bytes())
-            if record == self._record(key, verdict := Verdict(record["failure"])):
+            if record == self._record(key, verdict := Verdict(record["failure"], tuple(record["seconds"]))):
                 return verdict
         return _unwritten.get(self.path(key))
 
@@ -72,5 +74,11 @@ class Verdicts:
                     yield path, verdict.failure
 
     def _record(self, key: str, verdict: Verdict) -> dict[str, object]:
-        record = {"version": _VERSION, "card": self._card, "build": key, "failure": verdict.failure}
+        record: dict[str, object] = {
+            "version": _VERSION,
+            "card": self._card,
+            "build": key,
+            "failure": verdict.failure,
+        }
+        record["seconds"] = list(verdict.seconds)
         return {**record, "digest": digest(json.dumps(record).encode())}

@@ -22,7 +22,7 @@ def plan():
 
 
 def pages(plan, capacity, free, total):
-    return memory.fit(plan, capacity, 300 * MIB, free, total, "card").pages
+    return memory.fit(plan, capacity, 300 * MIB, free, total, "card")[0].pages
 
 
 def beside_the_pool(plan):

@@ -207,7 +207,7 @@ bool decode_control(Decoder& d) {
     d.emit(trap, {}, {});
   else if (op == "nanosleep" && d.take("u32"))
     d.emit(sleep, {}, {}).flow = Flow::Poll;
-  else
+  else if (op != "pmevent")  // only a profiler would see it
     return false;
   return true;
 }

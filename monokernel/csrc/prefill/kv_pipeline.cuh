@@ -1,0 +1,91 @@
+// Brings one KV head's splits to shared memory, as f16 B fragments, a *piece* of up to 16 KiB at a time:
+// first a split's keys, some tiles of positions in each piece, then its values, some tiles of dimensions in
+// each.
+//
+// The next piece waits in registers. There q8 becomes f16, once for all the warps, and whatever a page holds
+// past the context's end is cleared: 0 * NaN is NaN.
+#pragma once
+#include "attention/kv.cuh"
+#include "common/ptx.cuh"
+#include "common/shapes.cuh"
+#include "common/tile.cuh"
+#include "common/types.cuh"
+#include "config.cuh"
+#include "prefill/block.cuh"
+
+namespace mk::prefill {
+
+// A split has this many fragments of keys, and as many of values. Each is 16 bytes for a lane.
+constexpr int kSplitFragments = kSplitTiles * kHeadMmas, kPieceFragments = min_of(32, kSplitFragments);
+constexpr int kPieces = kSplitFragments / kPieceFragments, kOwnFragments = kPieceFragments / kWarps;
+constexpr int kPieceTiles = kPieceFragments / kHeadMmas, kPieceDimTiles = kPieceFragments / kSplitTiles;
+
+struct KvPipeline {
+  const Launch& launch;
+  const attention::HeadCache cache;
+  const u32 slot, end;  // positions from `end` on are not read
+  const u32 warp = uniform_warp_id(), lane = lane_id();
+  attention::StoredKeyFragments keys[kOwnFragments / 2];
+  attention::StoredValues values[kOwnFragments];
+
+  // A split's pieces are numbered through its keys and then its values.
+  template <int Piece>
+  INLINE void request(u32 start) {
+    if constexpr (Piece < kPieces) {
+      const u32 first = warp * kOwnFragments,
+                position = start + (Piece * kPieceTiles + first / kHeadMmas) * kTile;
+#pragma unroll
+      for (int i = 0; i < kOwnFragments / 2; ++i) keys[i].load(tile_at(position), first % kHeadMmas / 2 + i);
+    } else {
+#pragma unroll
+      for (int i = 0; i < kOwnFragments; ++i)
+        values[i].load(tile_at(value_position(start, i)),
+                       (Piece - kPieces) * kPieceDimTiles + (i * kWarps + warp) / kSplitTiles);
+    }
+  }
+
+  // Publishes the piece that was requested. Two buffers take turns, so one barrier serves.
+  template <int Piece>
+  INLINE void advance(u32 start) {
+    uint4* own = buffer(Piece);
+    if constexpr (Piece < kPieces) {
+#pragma unroll
+      for (int i = 0; i < kOwnFragments; ++i)
+        own[(warp * kOwnFragments + i) * 32] = keys[i / 2].fragment(i % 2);
+    } else {
+#pragma unroll
+      for (int i = 0; i < kOwnFragments; ++i) {
+        const int left = end - (value_position(start, i) + lane % 4 * 2);
+        const auto mask = [](int count) { return count > 1 ? 0xffffffffu : count > 0 ? 0xffffu : 0u; };
+        const uint4 v = values[i].fragment();
+        own[(i * kWarps + warp) * 32] = {v.x & mask(left), v.y & mask(left - 8), v.z & mask(left),
+                                         v.w & mask(left - 8)};
+      }
+    }
+    sync_loops();  // this piece is written, and the one before it has been read
+  }
+
+  // As attention/kv.cuh numbers them.
+  INLINE uint4 key_fragment(int tile, int c, int m) const {
+    return buffer(tile / kPieceTiles)[(tile % kPieceTiles * kHeadMmas + 2 * c + m) * 32];
+  }
+  INLINE uint4 value_fragment(int tile, int j) const {
+    return buffer(kPieces + j / kPieceDimTiles)[(j % kPieceDimTiles * kSplitTiles + tile) * 32];
+  }
+
+ private:
+  INLINE uint4* buffer(int piece) const {
+    return reinterpret_cast<uint4*>(shared_bytes) + piece % 2 * kPieceFragments * 32 + lane;
+  }
+  INLINE u32 value_position(u32 start, int i) const {
+    return start + (i * kWarps + warp) % kSplitTiles * kTile;
+  }
+
+  // The last tile stands in for those past it, whose scores and values are masked.
+  INLINE const u8* tile_at(u32 position) const {
+    position = min(position, end - 1);
+    return cache.at(page_at(launch, slot, position), position / kTile);
+  }
+};
+
+}  // namespace mk::prefill

@@ -1,0 +1,95 @@
+// A projection: a tiled GEMM over the decode kernel's packed weights. The blocks take the tiles in turn.
+#pragma once
+#include "common/formulas.cuh"
+#include "common/packet.cuh"
+#include "common/ptx.cuh"
+#include "common/shapes.cuh"
+#include "common/types.cuh"
+#include "config.cuh"
+#include "gemm/unit.cuh"
+#include "prefill/block.cuh"
+#include "prefill/heads.cuh"
+#include "prefill/input.cuh"
+#include "prefill/mainloop.cuh"
+#include "prefill/pipeline.cuh"
+#include "prefill/residual.cuh"
+#include "prefill/sums.cuh"
+#include "prefill/tiling.cuh"
+
+namespace mk::prefill {
+
+// silu(W_gate rmsnorm(x)) * W_up rmsnorm(x).
+INLINE void finish_gate(const Launch& launch, Projection p, const Tile& tile, const Outputs& gates,
+                        const Outputs& ups) {
+#pragma unroll 1
+  for (u32 group = 0; group < tile.outputs / 32; ++group) {
+    Eight gated(gates, group);
+    const Eight up(ups, group);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) gated.v[i] = swiglu(gated.v[i], up.v[i]);
+    send_group(launch, Projection{p.number + 1}, tile.row(), tile.first / 32 + group, gated.v);
+  }
+}
+
+// The head has one tile of rows in a launch.
+INLINE void finish_logits(const Launch& launch, const Tile& tile, const Outputs& outputs) {
+  float* logits =
+      reinterpret_cast<float*>(launch.scratch) + (tile.row() % kRows * (kVocabTiles * kTile) + tile.first);
+#pragma unroll 1
+  for (u32 at = lane_id() % 4 * 4; at < tile.outputs; at += kTile) {
+    const float4 v = outputs.four(at);
+    *reinterpret_cast<float4*>(logits + at) = {v.x * kLogitScale, v.y * kLogitScale, v.z * kLogitScale,
+                                               v.w * kLogitScale};
+  }
+}
+
+INLINE void finish(const Launch& launch, Projection p, const Tile& tile) {
+  if (tile.row_tile * kRows + 8 * uniform_warp_id() >= launch.rows) return;
+  const auto scale = [&](u32 nth) {
+    return gemm::matrix_scale_of(__ldg(launch.matrices + tile.matrix(p) + nth));
+  };
+  if (p.number % 2) return finish_residual(launch, p, tile, {1 / kPrescale * scale(0)});
+  const float factor = factor_of_row(launch, tile.row());
+  const Outputs outputs{factor * scale(0)};
+  if (p.kind() == kQkv)
+    finish_heads(launch, p, tile, outputs);
+  else if (p.kind() == kGateUp)
+    finish_gate(launch, p, tile, outputs, {factor * scale(1), tile.size / 2});
+  else
+    finish_logits(launch, tile, outputs);
+}
+
+// Weights do not depend on other blocks, so the first are on their way while this one waits for its input.
+INLINE void prefetch_weights(const Launch& launch, Projection p) {
+  const Tile tile(launch, p, blockIdx.x);
+  if (kSlotGroups < kGroups || !tile.exists()) return;
+  const WarpTile own(launch, p, tile);
+  const UnitOrder first{p.units()};
+  prefetch_unit(launch, p, tile, own, first), prefetch_unit(launch, p, tile, own, first.next());
+}
+
+// A tile's epilogue runs once the next tile's input has been requested.
+INLINE void project(const Launch& launch, Projection projection) {
+  const bool has_huge = Input(launch, projection).has_huge(launch);
+#pragma unroll 1
+  for (u32 index = blockIdx.x;; index += kBlocks) {
+    const Projection p = projection.afresh();
+    const Tile tile(launch, p, index);
+    const WarpTile own(launch, p, tile);
+    InputPipeline pipeline{launch, p, tile, own};
+    if (tile.exists()) pipeline.begin();
+    if (index >= kBlocks) finish(launch, p, Tile(launch, p, index - kBlocks));
+    if (!tile.exists()) return;
+    if constexpr (!kAsync) sync_block();  // the sums have been read, before the ring takes their place
+    const auto multiply = [&](auto tiles) {
+      Accumulators<tiles> totals;
+      multiply_tile(pipeline, totals, has_huge);
+      if constexpr (!kAsync) sync_block();  // and the ring, before the sums take its place
+      store_sums(totals);
+    };
+    tile.size == kLargestTile ? multiply(Index<2>{}) : multiply(Index<1>{});
+    sync_block();  // the sums are written, and the ring has been read
+  }
+}
+
+}  // namespace mk::prefill

@@ -1,0 +1,112 @@
+// The residual stream: the embedding, the epilogue that adds to it, and RMSNorm's two halves.
+#pragma once
+#include "common/packet.cuh"
+#include "common/ptx.cuh"
+#include "common/shapes.cuh"
+#include "common/tile.cuh"
+#include "common/types.cuh"
+#include "common/warp.cuh"
+#include "config.cuh"
+#include "gemm/gguf.cuh"
+#include "prefill/block.cuh"
+#include "prefill/input.cuh"
+#include "prefill/sums.cuh"
+#include "prefill/tiling.cuh"
+
+namespace mk::prefill {
+
+constexpr int kHiddenGroups = kHidden / 32, kHiddenUnits = ceil_div(kHidden, kUnitCols);
+
+// Each two groups of a row have one sum of squares, which is a lane's in gemm::Squares. They are [8
+// rows][unit][lane].
+INLINE float& square_at(const Launch& launch, u32 row, u32 pair) {
+  return launch.squares[(row / 8 * kHiddenUnits + pair / 4) * 32 + row % 8 * 4 + pair % 4];
+}
+
+// RMSNorm's factor for this lane's row, summed in the order of gemm::Squares and gemm::Epilogue.
+INLINE float factor_of_row(const Launch& launch, u32 row) {
+  float of_chain[kChains] = {};
+#pragma unroll
+  for (int unit = 0; unit < kHiddenUnits; ++unit)
+    of_chain[unit % kChains] += square_at(launch, row, 4 * unit + lane_id() % 4);
+  return normed_factor(
+      tree_sum<kChains>([&](int w) { return w < kHiddenUnits ? warp_sum<1, 4>(of_chain[w]) : 0.0f; }));
+}
+
+// The stream of a warp's eight rows, on its way into the norm of projection `to`.
+struct Stream {
+  const Launch& launch;
+  Projection to;
+  u32 row;
+
+  struct Group {
+    Eight x, weights;
+  };
+
+  INLINE Group load(u32 group, bool adds) const {
+    const float4* weights = reinterpret_cast<const float4*>(launch.norms + to.number / 2 * kHidden) +
+                            (8 * group + lane_id() % 4 * 2);
+    return {adds ? Eight(at(group)[0], at(group)[32]) : Eight{},
+            Eight(__ldg(weights), __ldg(weights + 1))};
+  }
+
+  // `squares` is what the group before gave, if this is an odd one.
+  INLINE float send(u32 group, Group held, const Eight& added, float scale, float squares) const {
+    float* x = held.x.v;
+    Eight weighted;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) x[i] += added.v[i] * scale, weighted.v[i] = x[i] * held.weights.v[i];
+    at(group)[0] = held.x.four(0), at(group)[32] = held.x.four(1);
+    send_group(launch, to, row, group, weighted.v);
+    const float of_tile = warp_sum<1, 2>(tree_sum<8>([&](int i) { return x[i] * x[i]; }));
+    squares = (group % 2 ? squares : 0.0f) +
+              warp_sum<2, 4>(__uint_as_float(with_phase(of_tile, phase_of(to.layer()))));
+    if (lane_id() % 4 == 0) square_at(launch, row, group / 2) = squares;
+    return squares;
+  }
+
+ private:
+  // The residual is [8 rows][group][half of a lane's eight][lane].
+  INLINE float4* at(u32 group) const {
+    return launch.residual + ((row / 8 * kHiddenGroups + group) * 64 + lane_id());
+  }
+};
+
+// x = the token's row of the embedding. A warp takes a unit of eight rows at a time.
+INLINE void embed(const Launch& launch) {
+  using G = gemm::Gguf<kEmbeddingType>;
+#pragma unroll 1
+  for (u32 item = grid_warp_id(); item < (launch.rows + 7) / 8 * kHiddenUnits; item += kBlocks * kWarps) {
+    const u32 row = item / kHiddenUnits * 8 + lane_id() / 4, first = item % kHiddenUnits * kGroups;
+    const u32 token = row < launch.rows ? load_from_host(&launch.mailbox->prompt[0][0] + row) : 0;
+    const u8* weights = launch.embedding + u64(token) * (kHidden / G::kWeights * G::kBytes);
+    const Stream stream{launch, Projection{0}, row};
+    float squares = 0.0f;
+#pragma unroll 1
+    for (u32 group = first; group < min(first + kGroups, kHiddenGroups); ++group) {
+      Eight values;
+#pragma unroll
+      for (int i = 0; i < 8; ++i)
+        values.v[i] = gemm::dequantize<G>(weights, 32 * group + lane_id() % 4 * 8 + i);
+      squares = stream.send(group, stream.load(group, false), values, kEmbeddingScale, squares);
+    }
+  }
+}
+
+// x += W input. Loads run two groups ahead.
+INLINE void finish_residual(const Launch& launch, Projection p, const Tile& tile, const Outputs& outputs) {
+  const Stream stream{launch, Projection{p.number + 1}, tile.row()};
+  const u32 first = tile.first / 32, groups = tile.outputs / 32;
+  const auto load = [&](u32 nth) { return stream.load(first + min(nth, groups - 1), true); };
+  Stream::Group held[2] = {load(0), load(1)};
+#pragma unroll 1
+  for (u32 nth = 0; nth < groups; nth += 2) {
+    const Stream::Group ready[2] = {held[0], held[1]};
+    if (nth + 2 < groups) held[0] = load(nth + 2), held[1] = load(nth + 3);
+    const float squares = stream.send(first + nth, ready[0], Eight(outputs, nth), kResidualScale, 0.0f);
+    if (kHiddenGroups % 2 == 0 || nth + 1 < groups)
+      stream.send(first + nth + 1, ready[1], Eight(outputs, nth + 1), kResidualScale, squares);
+  }
+}
+
+}  // namespace mk::prefill

@@ -1,0 +1,72 @@
+"""How a wide launch's work is cut up among the blocks. No cut changes a bit of the results."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from monokernel.jit.formats import ceil_div
+from monokernel.jit.plan import Plan
+from monokernel.jit.wide import BLOCK_QUERIES, TILE_SIZES, ProjectionKind
+
+#: A tile's time, in proportion, estimated from its mmas and its traffic in shared memory and L2.
+_TILE_COSTS = dict(zip(TILE_SIZES, (13, 8, 6), strict=True))
+#: What a round of spread attention spends on its barriers and its merge, in splits.
+_ROUND_COST = 3
+
+
+@dataclass(frozen=True, slots=True)
+class Forced:
+    """A cut in place of the best, for checks."""
+
+    #: Those projections that cannot have so small a tile get the next size.
+    tile_size: int
+    parts: int = 1
+    #: The most KV heads in a round.
+    round_heads: int = 1
+
+
+def tile_sizes(plan: Plan, row_tiles: int, forced: Forced | None = None) -> list[int]:
+    """For each kind of projection, the size with which the busiest block finishes first."""
+    sizes = []
+    for kind, projection in zip(ProjectionKind, (*plan.projections[:4], plan.projections[-1]), strict=True):
+        meeting = len(projection.stacks)
+        # A tile holds whole heads, and each matrix in it takes a warpgroup.
+        least = plan.config.head_dim if kind == ProjectionKind.QKV else meeting * TILE_SIZES[-1]
+        costs = {}
+        for size in (size for size in TILE_SIZES if size >= least):
+            tiles = row_tiles * sum(ceil_div(m.rows, size // meeting) for m in projection.stacks[0])
+            costs[size] = ceil_div(tiles, plan.blocks) * _TILE_COSTS[size]
+        sizes.append(max(forced.tile_size, least) if forced else min(costs, key=costs.__getitem__))
+    return sizes
+
+
+def query_blocks(plan: Plan, spans: Sequence[tuple[int, int]]) -> list[tuple[int, int, int]]:
+    """For spans of (position, rows): each block's splits, span and first query, with the longest first."""
+    group, blocks = plan.config.n_heads // plan.config.n_kv_heads, []
+    for index, (position, rows) in enumerate(spans):
+        for first in range(0, rows * group, BLOCK_QUERIES):
+            end = position + min(rows, ceil_div(first + BLOCK_QUERIES, group))
+            blocks.append((plan.splits(end), index, first))
+    return sorted(blocks, reverse=True)
+
+
+def attention_cut(
+    plan: Plan, splits: Sequence[int], room: int, forced: Forced | None = None
+) -> tuple[int, int]:
+    """The parts that a block of queries' splits are spread in, and the KV heads in a round.
+
+    `splits` has each block's, longest first. The scratch buffer has `room` for the partials of so many.
+    """
+    heads, total = plan.config.n_kv_heads, sum(splits)
+    most = min(forced.round_heads if forced else heads, room // max(total, 1))
+    together = max((count for count in range(1, min(most, heads) + 1) if heads % count == 0), default=0)
+    if not (together and splits):
+        return 1, heads
+    if forced:
+        return forced.parts, together if forced.parts > 1 else heads
+    whole = max(splits[0], ceil_div(len(splits) * heads, plan.blocks) * total / len(splits))
+    parts = min(splits[0], plan.blocks // (len(splits) * together))
+    if parts > 1 and heads // together * (ceil_div(splits[0], parts) + _ROUND_COST) < whole:
+        return parts, together
+    return 1, heads

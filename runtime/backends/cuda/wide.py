@@ -1,0 +1,134 @@
+"""Launches the wide prefill kernel, and owns its workspace."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import accumulate
+
+import numpy as np
+from numpy.typing import NDArray
+
+from monokernel.errors import MonokernelError
+from monokernel.jit.compiler import Binary
+from monokernel.jit.formats import TILE, ceil_div
+from monokernel.jit.plan import Plan
+from monokernel.jit.wide import LAUNCH, THREADS, WARPS, partial_struct
+from monokernel.limits import WIDE_TILE
+from monokernel.runtime.backends.cuda import cuts, memory
+from monokernel.runtime.backends.cuda.driver import Gpu
+from monokernel.runtime.backends.interface import Slice
+
+
+@dataclass(frozen=True, slots=True)
+class WideBuild:
+    binary: Binary
+    wgmma: bool
+
+
+class WideKernel:
+    """For passes of up to `tokens`. `shared` has the arguments that the decode kernel takes too."""
+
+    def __init__(
+        self, gpu: Gpu, plan: Plan, build: WideBuild, tokens: int, shared: Mapping[str, int]
+    ) -> None:
+        self._gpu, self._plan, self.tokens, self.wgmma = gpu, plan, tokens, build.wgmma
+        self._kernel = gpu.load(build.binary.cubin, "prefill", THREADS, build.binary.shared_bytes)
+        if self._kernel.resident_blocks() < plan.blocks:
+            raise MonokernelError(
+                f"The {gpu.name} cannot hold a block of the prefill kernel on each of its SMs."
+            )
+        self._arguments = arguments = np.zeros((), LAUNCH.dtype)
+        for field in shared.keys() & set(LAUNCH.dtype.names or ()):
+            arguments[field] = shared[field]
+        sizes = memory.wide_buffers(plan, tokens)
+        for field, size in sizes.items():
+            arguments[field] = address = gpu.allocate(size)
+            if field != "scratch":  # Inputs are read in whole units and tiles.
+                gpu.zero(address, size)
+        self._partials_room = sizes["scratch"] // (WARPS * partial_struct(plan).dtype.itemsize)
+        #: Holds from the next pass on.
+        self.forced: cuts.Forced | None = None
+        #: The newest slice of the pass.
+        self._last = Slice((), range(0))
+
+    def check(self, work: Slice) -> None:
+        """The kernel checks no index. The caller checks that the spans lie in their slots' pages."""
+        last, layers, spans = self._last, work.layers, work.spans
+        if not (0 <= layers.start < layers.stop <= self._plan.config.n_layers and layers.step == 1):
+            raise ValueError(f"The model has no layers {layers}.")
+        if layers.start:
+            goes_on = (last.layers.stop, last.scored) == (
+                layers.start,
+                work.scored,
+            ) and last.dropped <= work.dropped
+            if not (goes_on and (spans is last.spans or list(spans) == list(last.spans))):
+                raise ValueError(f"The layers {layers} do not continue the pass.")
+            return
+        counts = [len(span.tokens) for span in spans]
+        if not (counts and min(counts) > 0 and sum(counts) <= self.tokens):
+            raise ValueError(f"A pass of up to {self.tokens} tokens cannot have spans of {counts}.")
+        if len({span.slot for span in spans}) < len(spans):
+            raise ValueError("A pass cannot have two spans of one slot.")
+        if not all(min(span.tokens) >= 0 and max(span.tokens) < self._plan.config.vocab for span in spans):
+            raise ValueError("A pass has a token outside the vocabulary.")
+
+    def launch(self, work: Slice, launch_id: int) -> None:
+        """A pass's first slice reads its tokens from the mailbox."""
+        arguments, layers = self._arguments, work.layers
+        rows = sum(len(span.tokens) for span in work.spans)
+        if not layers.start:
+            # An id that comes round again can only cause a search for huge packets that finds none.
+            arguments["pass"], arguments["rows"] = launch_id, rows
+            arguments["tile_sizes"] = cuts.tile_sizes(self._plan, ceil_div(rows, WIDE_TILE), self.forced)
+        if not layers.start or work.dropped != self._last.dropped:
+            self._describe_spans(work)
+        stops_at_kv = layers.stop == self._plan.config.n_layers and not work.scored
+        arguments["first"], arguments["end"] = 4 * layers.start, 4 * layers.stop - 3 * stops_at_kv
+        # The host gets a whole layer in which to queue its next launch, if the slice has one.
+        arguments["reports_at"] = 4 * max(layers.start, layers.stop - 1 - stops_at_kv)
+        arguments["first_row_tile"], arguments["row_tiles"] = 0, ceil_div(rows, WIDE_TILE)
+        arguments["id"] = launch_id
+        self._kernel.launch(self._plan.blocks, arguments.ctypes.data, cooperative=True)
+        self._last = work
+
+    def logits(self, first: int, count: int) -> NDArray[np.float32]:
+        arguments, c, end = self._arguments, self._plan.config, first + count
+        if not (
+            self._last.scored
+            and self._last.layers.stop == c.n_layers
+            and 0 <= first < end <= arguments["rows"]
+        ):
+            raise ValueError(f"The last pass has no logits for {count} rows from {first} on.")
+        arguments["first"], arguments["end"], arguments["row_tiles"] = 4 * c.n_layers, 4 * c.n_layers + 1, 1
+        arguments["tile_sizes"] = cuts.tile_sizes(self._plan, 1, self.forced)
+        width, parts = ceil_div(c.vocab, TILE) * TILE, []
+        for tile in range(first // WIDE_TILE, ceil_div(end, WIDE_TILE)):
+            arguments["first_row_tile"] = tile
+            self._kernel.launch(self._plan.blocks, arguments.ctypes.data, cooperative=True)
+            begin, stop = max(first - tile * WIDE_TILE, 0), min(end - tile * WIDE_TILE, WIDE_TILE)
+            address = int(arguments["scratch"]) + 4 * begin * width
+            parts.append(self._gpu.read(address, (stop - begin, width), np.float32)[:, : c.vocab])
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+    def _describe_spans(self, work: Slice) -> None:
+        arguments = self._arguments
+        starts = accumulate((len(span.tokens) for span in work.spans), initial=0)
+        live = [
+            (span.slot, span.position, start, len(span.tokens))
+            for index, (span, start) in enumerate(zip(work.spans, starts, strict=False))
+            if index not in work.dropped
+        ]
+        blocks = cuts.query_blocks(self._plan, [(position, rows) for _, position, _, rows in live])
+        splits = [block[0] for block in blocks]
+        arguments["n_spans"], arguments["n_query_blocks"] = len(live), len(blocks)
+        arguments["block_splits"] = sum(splits)
+        arguments["parts"], arguments["round_heads"] = cuts.attention_cut(
+            self._plan, splits, self._partials_room, self.forced
+        )
+        if live:
+            arguments["live_spans"][: len(live)] = live
+            arguments["query_blocks"][: len(blocks)] = [
+                (span, first, before)
+                for (_, span, first), before in zip(blocks, accumulate(splits, initial=0), strict=False)
+            ]
