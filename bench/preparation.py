@@ -11,16 +11,26 @@ from monokernel.bench.measures import probe, products
 from monokernel.bench.measures.tune import single_changes
 from monokernel.bench.store import PEERS
 from monokernel.bench.subject import Subject
-from monokernel.jit.compiler import compile_plans, compile_programs, compile_repack
+from monokernel.jit.compiler import (
+    compile_kernels,
+    compile_plans,
+    compile_programs,
+    compile_repack,
+    wide_kernel,
+)
 from monokernel.jit.plan import Plan, make_plan
+from monokernel.runtime.backends.cuda.device import wide_forms
 from monokernel.runtime.backends.cuda.driver import Gpu
 from monokernel.runtime.doctor import model as doctor_model
+from monokernel.runtime.doctor import wide as doctor_wide
 from monokernel.runtime.doctor.kernels import Kernels
 
 
 @dataclass(slots=True)
 class Preparation:
     plans: list[Plan] = field(default_factory=list)
+    #: Those that get their wide kernel too, and whether in every form that the first-use check tries.
+    wide: list[tuple[Plan, bool]] = field(default_factory=list)
     jobs: list[Callable[[], object]] = field(default_factory=list)
 
     def add(self, subject: Subject, parts: Set[str]) -> None:
@@ -33,6 +43,9 @@ class Preparation:
         if subject.checks and parts & {"prefill", "agent", "headline", *PEERS}:
             self.plans.append(replace(plan, tuning=plan.tuning.plain))
             self.jobs.append(partial(_load_primitives, gpu, plan))
+            self.wide.append((plan, True))
+        if parts - {"doctor", "probe", "start", "trace"}:
+            self.wide.append((plan, False))
         if "decode" in parts:
             self.plans.append(subject.plan("q8"))
         if "trace" in parts:
@@ -42,15 +55,22 @@ class Preparation:
         if "probe" in parts:
             self.jobs.append(partial(compile_programs, [probe.program(gpu.arch), *products.programs(gpu)]))
         if "doctor" in parts:
-            weights = doctor_model.tiny_weights()
-            tiny = make_plan(weights, gpu.arch, blocks=gpu.sms, shared_bytes=gpu.shared_bytes)
-            self.plans.append(tiny)
+            tiny, wide = (
+                make_plan(module.tiny_weights(), gpu.arch, blocks=gpu.sms, shared_bytes=gpu.shared_bytes)
+                for module in (doctor_model, doctor_wide)
+            )
+            self.plans += [tiny, wide]
+            self.wide.append((wide, True))
             self.jobs.append(partial(_load_primitives, gpu, tiny))
 
     def run(self) -> None:
         repacks = {(frozenset(matrix.type for matrix in plan.matrices), plan.arch) for plan in self.plans}
         jobs: list[Callable[[], object]] = [
             partial(compile_plans, self.plans),
+            partial(
+                compile_kernels,
+                [wide_kernel(p, form) for p, checked in self.wide for form in wide_forms(p, checked)],
+            ),
             *self.jobs,
             *(partial(compile_repack, *r) for r in repacks),
         ]

@@ -10,6 +10,7 @@ from typing import Any
 
 from monokernel.bench.measures.users import Prompts, time_first_token
 from monokernel.bench.subject import Subject
+from monokernel.runtime.backends.cuda.executor import Executor
 from monokernel.runtime.engine import Engine
 from monokernel.runtime.scheduler.passes import passes_for
 
@@ -41,6 +42,9 @@ def measure_prompts(
             found: dict[str, Any] = {"median_ms": median(runs), "runs_ms": runs, "warm_up_ms": warm_up}
             if wide:
                 found["wide_from"] = wide.least
+                found["wgmma"] = isinstance(device := engine._device, Executor) and bool(
+                    device.wide and device.wide.wgmma
+                )
                 for path in beside:
                     with _forced(engine, path):
                         found[f"{path}_ms"] = median(times(cached, length)[1:])

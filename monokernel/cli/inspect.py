@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from monokernel.cli._options import kv_tokens_option, kv_type_option, pre_tokenizer_option
+from monokernel.cli._options import kv_tokens_option, kv_type_option, pre_tokenizer_option, prefill_option
 from monokernel.errors import MonokernelError
 
 if TYPE_CHECKING:
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 )
 @kv_type_option
 @kv_tokens_option
+@prefill_option
 @pre_tokenizer_option
 @click.option("--tensors", "list_tensors", is_flag=True, help="Also list every tensor.")
 @click.option("--json", "as_json", is_flag=True, help="Print the facts as one JSON object.")
@@ -34,6 +35,7 @@ def command(
     context: int | None,
     kv_type: str,
     kv_tokens: int | None,
+    prefill: str,
     pre_tokenizer: str | None,
     list_tensors: bool,
     as_json: bool,
@@ -45,7 +47,7 @@ def command(
     from monokernel.loader.describe import describe
 
     description = describe(model, pre_tokenizer=pre_tokenizer)
-    facts = _facts(description, context, kv_type, kv_tokens)
+    facts = _facts(description, context, kv_type, kv_tokens, prefill)
     if list_tensors:
         facts["tensors"] = [
             {"name": t.name, "type": t.type, "shape": t.shape, "bytes": t.size} for t in description.tensors
@@ -61,11 +63,12 @@ def command(
 
 
 def _facts(
-    description: Description, context: int | None, kv_type: str, kv_tokens: int | None
+    description: Description, context: int | None, kv_type: str, kv_tokens: int | None, prefill: str
 ) -> dict[str, Any]:
     from monokernel.jit.plan import ARCHITECTURES, make_plan
     from monokernel.limits import MAX_SLOTS, PAGE_SIZE
     from monokernel.runtime.backends.choose import cpu_weight_bytes
+    from monokernel.runtime.backends.cuda.memory import wide_bytes
     from monokernel.runtime.engine import context_size, kv_capacity
     from monokernel.runtime.scheduler.pages import pages_for
 
@@ -93,7 +96,7 @@ def _facts(
             "cpu_weight_bytes": cpu_weight_bytes(weights),
         }
         try:
-            # These sizes are the same on every architecture.
+            # These sizes are the same on every architecture, but for a few bytes.
             plan = make_plan(weights, ARCHITECTURES[0], kv_type=kv_type)
         except MonokernelError as error:
             problem = problem or str(error)
@@ -109,6 +112,7 @@ def _facts(
                 "kv_bytes": pages_for(context) * plan.kv_page_bytes,
                 "kv_pool_tokens": pool.pages * PAGE_SIZE,
                 "kv_pool_bytes": pool.pages * plan.kv_page_bytes,
+                "prefill_workspace_bytes": 0 if prefill == "steps" else wide_bytes(plan),
                 "kv_pool_exact": pool.sizing == "exact",
             }
     return facts | {"runs": problem is None, "problem": problem}
@@ -140,6 +144,8 @@ def _lines(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
             "KV pool",
             pool if facts["kv_pool_exact"] else f"{pool} in serve, or less to leave room on the card",
         )
+        if workspace := facts["prefill_workspace_bytes"]:
+            yield "Wide prefill", f"{_size(workspace)} of workspace, or less where that does not fit"
     if "cpu_weight_bytes" in facts:
         yield "Memory on cpu", f"{_size(facts['cpu_weight_bytes'])} of weights"
     yield "Can run", "yes" if facts["runs"] else "no"

@@ -19,7 +19,7 @@ from monokernel.errors import MonokernelError
 from monokernel.jit.header import kernel_header, repack_header
 from monokernel.jit.nvrtc import load_nvrtc
 from monokernel.jit.plan import ARCHITECTURES, Plan
-from monokernel.jit.wide import ring_of, wide_header
+from monokernel.jit.wide import has_wgmma, ring_of, wide_header
 from monokernel.progress import notice, progress
 
 __all__ = [
@@ -90,6 +90,8 @@ def step_kernel(plan: Plan, rows: int) -> Source:
 
 
 def wide_kernel(plan: Plan, wgmma: bool = False) -> Source:
+    if wgmma and not has_wgmma(plan):
+        raise MonokernelError(f"wgmma needs sm_90, not sm_{plan.arch}.")
     configs = dict.fromkeys(wide_header(plan, wgmma=wgmma, lean=lean) for lean in range(2))
     programs = [Program("prefill.cu", config, plan.arch, specific=wgmma) for config in configs]
     return Source(programs, ring_of(plan).shared_bytes)

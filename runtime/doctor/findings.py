@@ -13,13 +13,15 @@ import monokernel
 from monokernel.cache import cache_dir
 from monokernel.errors import MonokernelError
 from monokernel.jit.compiler import nvrtc_version
-from monokernel.runtime.backends.cuda import card
+from monokernel.jit.wide import has_wgmma
+from monokernel.runtime.backends.cuda import card, wide_check
 from monokernel.runtime.backends.cuda.device import CudaDevice
 from monokernel.runtime.backends.cuda.driver import DriverError, Gpu, NoGpuError
 from monokernel.runtime.backends.cuda.verdicts import Verdicts
 from monokernel.runtime.doctor import model as doctor_model
 from monokernel.runtime.doctor.kernels import Kernels, Verdict
 from monokernel.runtime.doctor.primitives import PRIMITIVES, check_primitive
+from monokernel.runtime.doctor.wide import check_wide
 
 _GET_A_GPU = (
     "The kernel needs an NVIDIA GPU of sm_75 or later, and its driver from https://www.nvidia.com/drivers. "
@@ -51,7 +53,9 @@ def examine(index: int = 0, *, stress_seconds: float = 1.0) -> Iterator[Finding]
         with closing(Gpu(index)) as gpu:
             yield from _facts(gpu)
             for path, failure in Verdicts(card.identity(gpu)).failures():
-                yield Finding("plain forms", f"In use for a model: {failure} Delete {path} to check again.")
+                name = "wide prefill" if failure.startswith(wide_check.NAME) else "plain forms"
+                outcome = "In use" if name == "plain forms" else "A form is out of use"
+                yield Finding(name, f"{outcome} for a model: {failure} Delete {path} to check again.")
             stage = "set-up"
             weights = doctor_model.tiny_weights()
             with closing(doctor_model.open_device(weights, index)) as device:
@@ -59,6 +63,12 @@ def examine(index: int = 0, *, stress_seconds: float = 1.0) -> Iterator[Finding]
                 for stage, check in _checks(device, Kernels(gpu, device.plan), index, stress_seconds):
                     passed, detail = check()
                     yield Finding(stage, detail, passed)
+                if has_wgmma(
+                    device.plan
+                ):  # The ISA does not promise it the bits of `mma`, so this is no failure.
+                    stage = "wgmma"
+                    same, detail = check_wide(device.plan, index, wgmma=True)
+                    yield Finding(stage, detail if same else f"{detail} It will not be used.", same or None)
     except NoGpuError as error:
         yield Finding(stage, f"{error} {_GET_A_GPU}", False)
     except DriverError as error:  # A fault ruins the context, so no later check could run.
@@ -103,4 +113,5 @@ def _checks(
     yield "logits", partial(doctor_model.check_logits, device, index)
     yield "sampling", partial(doctor_model.check_sampling, device)
     yield "repeatability", partial(doctor_model.check_repeatability, device)
+    yield "wide prefill", partial(check_wide, device.plan, index, wgmma=False)
     yield "grid barrier", partial(kernels.soak_barrier, seconds)

@@ -7,11 +7,13 @@ from functools import cache
 
 from monokernel.bench.measures.decode import step_bytes
 from monokernel.errors import MonokernelError
-from monokernel.jit.compiler import compile_plans, sources
+from monokernel.jit.compiler import ARCHITECTURES, compile_kernels, compile_plans, included, wide_kernel
 from monokernel.jit.formats import TILE
 from monokernel.jit.plan import make_plan
-from monokernel.loader.synthetic.shapes import SHAPES
+from monokernel.loader.synthetic.shapes import SHAPES, Synthetic
 from monokernel.loader.synthetic.weights import outline_weights
+from monokernel.runtime.backends.cuda.device import wide_forms
+from monokernel.runtime.backends.cuda.memory import wide_bytes
 from tests.budgets.workloads import CONTEXT, MODEL, ROWS
 from tests.csrc import sass
 from tests.csrc.emulate import emulate
@@ -97,6 +99,51 @@ def waits():
         )
 
 
+def wide_instructions():
+    """All of an iteration that ends a chain and asks L2 for weights, but for the scaling of huge rows."""
+    plan = make_plan(outline_weights(SHAPES["qwen3-1.7b"].config(), "Q4_0"), 90)
+    loop = max(sass.loops(compile_kernels([wide_kernel(plan)])[0].cubin), key=_wide_products)
+    taken = [
+        (code, place) for code, place in loop if "scale_huge_rows" not in _functions(place, "prefill.cu")
+    ]
+    # The first group's 32 mmas are there twice, with their 8 loads, and one of the two runs.
+    count = (len(taken) - 40) / (_wide_products(taken) - 32)
+    yield Budget("Wide prefill: SASS instructions for each `mma` in the large tile, Q4_0", count, 3.5, 2)
+
+
+def _wide_products(loop):
+    """None count in a loop that holds others."""
+    count = sum(
+        "HMMA" in code for code, place in loop if "multiply_packets" in _functions(place, "prefill.cu")
+    )
+    return count if count <= 288 else 0
+
+
+def wide_resources():
+    weights = Synthetic("", SHAPES["qwen3-1.7b"], "Q4_K_M").outline()
+    plans = [make_plan(weights, arch) for arch in ARCHITECTURES]
+    binaries = compile_kernels([wide_kernel(plan, form) for plan in plans for form in wide_forms(plan, True)])
+    spilled = max(binary.spill_bytes + binary.stack_bytes for binary in binaries)
+    yield Budget("Wide prefill: bytes spilled on any architecture, Qwen3-1.7B in Q4_K_M", spilled, 0)
+    yield Budget("Wide prefill: MiB of workspace, likewise", max(map(wide_bytes, plans)) / 2**20, 256)
+
+
+def wide_traffic():
+    """On an architecture of each form of the pipeline. The others have the same PTX as one of these."""
+    reads, conflicts = [], []
+    for arch, form in ("sm_75", "mma"), ("sm_86", "mma"), ("sm_90", "mma"), ("sm_90", "wgmma"):
+        facts, report = _run(f"--arch {arch} --lines", "wide", form)
+        sectors = sum(
+            counts["global_sectors_read"]
+            for place, counts in report["lines"].items()
+            if "prefill.cu" in place and "unit.cuh" in place
+        )
+        reads.append(sectors * _SECTOR_BYTES / (facts["tiles"] * facts["weight_bytes"]))
+        conflicts.append(report["kernels"]["prefill"]["shared_bank_conflicts"])
+    yield Budget("Wide prefill: reads of the weights for each 64 tokens", max(reads), 1, 3)
+    yield Budget("Wide prefill: bank conflicts in a pass", max(conflicts), 0)
+
+
 def host_calls():
     """A launch may first map the pages that its context grows into."""
     tokens = _run("", "stream")[0]["calls"]
@@ -112,7 +159,17 @@ def host_time():
 
 
 #: Those whose figures are the same on every machine.
-COUNTED = (reads, activations, instructions, conflicts, waits, host_calls)
+COUNTED = (
+    reads,
+    activations,
+    instructions,
+    conflicts,
+    waits,
+    host_calls,
+    wide_instructions,
+    wide_resources,
+    wide_traffic,
+)
 
 
 def _product_loops(cubin):
@@ -143,13 +200,13 @@ def _rows(count):
     return f"{count} row{'s' * (count > 1)}"
 
 
-def _functions(place):
+def _functions(place, kernel="monokernel.cu"):
     """The functions that hold a line and the calls it was inlined into: "ptx.cuh:9 in unit.cuh:5 in ..."."""
-    return [_function_at(*frame) for frame in re.findall(r"(\w+\.cuh):(\d+)", place)]
+    return [_function_at(kernel, *frame) for frame in re.findall(r"(\w+\.cuh):(\d+)", place)]
 
 
 @cache
-def _function_at(file, line):
-    (text,) = (text for name, text in sources().items() if name.endswith(f"/{file}"))
+def _function_at(kernel, file, line):
+    (text,) = (text for name, text in included(kernel).items() if name.endswith(f"/{file}"))
     above = "\n".join(text.splitlines()[: int(line)])
     return ["", *re.findall(r"^ *(?:static )?INLINE .*?(\w+)\(", above, re.MULTILINE)][-1]

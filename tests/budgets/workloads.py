@@ -14,15 +14,19 @@ from monokernel.bench.measures import products
 from monokernel.bench.measures.steps import SAMPLING, decode_rows, open_mapped
 from monokernel.bench.measures.users import SAMPLED
 from monokernel.jit.tuning import default_tuning
-from monokernel.limits import MAX_BURST
-from monokernel.loader.synthetic.shapes import SHAPES, Synthetic
+from monokernel.limits import MAX_BURST, WIDE_TILE
+from monokernel.loader.synthetic.shapes import SHAPES, Shape, Synthetic
 from monokernel.runtime.backends.cuda import driver
-from monokernel.runtime.backends.interface import Sampling
-from tests.device.drive import launch
+from monokernel.runtime.backends.cuda.device import CudaDevice
+from monokernel.runtime.backends.interface import Sampling, Span
+from tests.device.builds import WIDE_CUTS
+from tests.device.drive import launch, map_all, run_pass, some_tokens, wide_room
 from tests.emulator.report import report_so_far
 
 #: A fourteenth of Qwen3-1.7B's layers and of its vocabulary, which keeps its widths and proportions.
 MODEL = Synthetic("slice", replace(SHAPES["qwen3-1.7b"], n_layers=2, vocab=151_936 // 14), "Q4_0")
+#: Several units, both types of a Q4_K_M file, and the heads of Qwen3.
+WIDE_MODEL = Synthetic("wide", Shape(hidden=512, head_dim=128, vocab=512), "Q4_K_M")
 CONTEXT = 256
 #: The steps of each form, one for each build. Barriers are for counting the reads of projections' inputs,
 #: and a lone row's output projection may have none, taking attention's partials instead.
@@ -65,6 +69,17 @@ def loops():
     return found
 
 
+def wide(form):
+    """Counts by source line for passes of two tiles of rows, with each size of tile and form of attention."""
+    with closing(driver.Gpu()) as gpu:
+        tuning = replace(default_tuning(gpu.arch), wgmma=form == "wgmma")
+    with closing(CudaDevice(WIDE_MODEL.weights(), wide_room(1, 2 * WIDE_TILE), tuning=tuning)) as device:
+        spans = [Span(0, 0, some_tokens(2 * WIDE_TILE))]
+        for cut in WIDE_CUTS[1:]:
+            run_pass(map_all(device), spans, cut)
+        return {"tiles": 2 * len(WIDE_CUTS[1:]), "weight_bytes": device.plan.step_bytes}
+
+
 def stream():
     """For one user: the driver's calls before each token but the first, and Python's seconds for a token."""
     params = replace(SAMPLED, seed=0, max_tokens=1 + STREAMED)
@@ -90,4 +105,8 @@ def stream():
 
 
 if __name__ == "__main__":
-    print(json.dumps({"steps": steps, "loops": loops, "stream": stream}[sys.argv[1]](*sys.argv[2:])))
+    print(
+        json.dumps(
+            {"steps": steps, "loops": loops, "wide": wide, "stream": stream}[sys.argv[1]](*sys.argv[2:])
+        )
+    )

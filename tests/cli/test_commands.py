@@ -82,6 +82,17 @@ def test_inspect_gives_qwen3s_bytes_per_token(cli_json):
     assert (facts["kv_bytes_per_position"], facts["synthetic"]) == (112 * 1024, True)
 
 
+def test_inspect_counts_a_wide_workspace_that_does_not_grow_with_the_context(cli, cli_json, tiny_model):
+    def workspace(*options):
+        return cli_json("inspect", "synthetic:qwen3-1.7b", "--json", *options)["prefill_workspace_bytes"]
+
+    # 1,024 tokens' residual in f32 and inputs and queries in f16, and 64 rows of logits.
+    least = 1024 * (4 * 2048 + 2 * (3 * 2048 + 6144)) + 64 * 151_936 * 4
+    assert least < workspace("-c", 64) == workspace("-c", 32768) < 1.03 * least
+    assert workspace("--prefill", "steps") == 0
+    assert "Wide prefill" in cli("inspect", tiny_model).stdout
+
+
 @pytest.mark.parametrize(
     ("options", "cause"),
     [({"metadata": {"general.architecture": "mamba"}}, "mamba"), ({"head_dim": 32}, "head size is 32")],
@@ -126,6 +137,13 @@ def test_compile_writes_a_cubin_and_reports_its_resources(cli_json, tmp_path):
     assert 0 < facts["shared_bytes"] <= 64 * 1024
 
 
+@pytest.mark.slow
+def test_compile_builds_the_wide_kernel(cli_json, tiny_model, tmp_path):
+    facts = cli_json("compile", "-m", tiny_model, "--wide", "wgmma", "--json", "-o", tmp_path / "k")
+    assert (facts["rows"], facts["threads"], facts["spill_bytes"]) == (1024, 256, 0)
+    assert b"wgmma.mma_async" in (tmp_path / "k").read_bytes()
+
+
 def test_compile_builds_the_kernel_for_the_kv_type_asked_for(refusal, tiny_model, monkeypatch):
     def refuse(plan, rows):
         raise MonokernelError(f"asked for {plan.kv_type} in {rows} rows")
@@ -136,6 +154,7 @@ def test_compile_builds_the_kernel_for_the_kv_type_asked_for(refusal, tiny_model
 
 def test_compile_refuses_an_unknown_architecture_and_overwriting_the_model(refusal, tiny_model):
     assert "sm_75, sm_80" in refusal("compile", "-m", tiny_model, "--arch", "sm_61")
+    assert "needs sm_90" in refusal("compile", "-m", tiny_model, "--arch", "sm_80", "--wide", "wgmma")
     assert "the model itself" in refusal("compile", "-m", tiny_model, "-o", tiny_model)
 
 

@@ -39,6 +39,6 @@ def emulate(options, *arguments):
         return Outcome(done.returncode, done.stdout, done.stderr, json.loads(report.read_text()))
 
 
-def exercise(options, model="qwen3", form="default", *mutant):
+def exercise(options, model="qwen3", form="default", *mutant, kernel="steps"):
     """Takes every path of the kernel, and checks the results."""
-    return emulate(options, "-m", "tests.csrc.exercise", model, form, *mutant)
+    return emulate(options, "-m", "tests.csrc.exercise", kernel, model, form, *mutant)

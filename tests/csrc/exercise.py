@@ -1,4 +1,4 @@
-"""python -m tests.csrc.exercise MODEL FORM [MUTANT]: takes every path of one build of the kernel."""
+"""python -m tests.csrc.exercise KERNEL MODEL FORM [MUTANT]: takes every path of `steps` or of `wide`."""
 
 import sys
 from contextlib import ExitStack, closing
@@ -8,21 +8,21 @@ from monokernel.runtime.backends.cuda.driver import Gpu
 from tests.csrc.mutants import install
 from tests.device.builds import tuning_of, weights_of
 from tests.device.drive import map_all
-from tests.device.scenario import take_every_path
+from tests.device.scenario import take_every_path, take_every_wide_path
 
 
-def main(model, form, mutant=None):
+def main(kernel, model, form, mutant=None):
     if mutant is not None:
         install(int(mutant))
     weights = weights_of(model)
     with ExitStack() as stack:
         tuning = tuning_of(form, stack.enter_context(closing(Gpu())).arch)
 
-        def open_device(capacity, end_tokens):
+        def open_device(capacity, end_tokens, weights=weights):
             device = CudaDevice(weights, capacity, end_tokens, tuning=tuning)
             return map_all(stack.enter_context(closing(device)))
 
-        take_every_path(open_device, weights)
+        {"steps": take_every_path, "wide": take_every_wide_path}[kernel](open_device, weights)
 
 
 if __name__ == "__main__":

@@ -21,6 +21,11 @@ CALLS = {
     "__syncwarp": {"deleted": "void()"},
     "sync_grid": {"block-wide": "sync_block()"},
     "hand_over": {"deleted": "void()"},
+    "sync_loops": {"deleted": "void()"},
+    "wait_for_copies": {"deleted": "void()"},
+    "wait_for_products": {"deleted": "void()"},
+    "begin_products": {"deleted": "void()"},
+    "publish_to_products": {"deleted": "void()"},
     "tape.wait": {"deleted": "void()"},
 }
 #: Each function of ptx.cuh whose instruction has one of these qualifiers gets a weaker twin.
@@ -50,13 +55,9 @@ class Mutant:
 
 
 def kernel_files():
-    """The sources that monokernel.cu includes, with their comments blanked."""
-    files, waiting = {}, ["monokernel.cu"]
-    while waiting:
-        if (name := waiting.pop()) in compiler.sources() and name not in files:
-            files[name] = re.sub(r"//.*", "", compiler.sources()[name])
-            waiting += re.findall(r'#include "(.+)"', files[name])
-    return dict(sorted(files.items()))
+    """The sources of both kernels, with their comments blanked."""
+    files = compiler.included("monokernel.cu") | compiler.included("prefill.cu")
+    return {name: re.sub(r"//.*", "", text) for name, text in sorted(files.items())}
 
 
 def closing_bracket(text, opening):
@@ -87,8 +88,8 @@ def mutate():
     ptx = files.pop(PTX)
     twins, calls = weaker_twins(ptx)
     calls |= CALLS
-    sites = re.compile(rf"(?<![\w.])({'|'.join(map(re.escape, calls))})\(|{POLL}")
-    scopes = re.compile(r"(?:INLINE [^(\n]*?|^\s+(?=monokernel))(\w+)\(", re.MULTILINE)
+    sites = re.compile(rf"(?<![\w.])({'|'.join(map(re.escape, calls))})(?:<[^(]*>)?\(|{POLL}")
+    scopes = re.compile(r"(?:INLINE [^(\n]*?|^\s+(?=monokernel)|, 1\) (?=prefill))(\w+)\(", re.MULTILINE)
 
     for file, text in files.items():
         edits, seen = [], []
@@ -119,7 +120,7 @@ def install(number):
     sources, call = mutate()[1], driver.call
 
     def call_and_choose(function, *arguments):
-        if function.__name__ == "cuModuleGetFunction" and arguments[1] == b"monokernel":
+        if function.__name__ == "cuModuleGetFunction" and arguments[1] in (b"monokernel", b"prefill"):
             cu, chosen = driver.api(), np.array([number], np.uint32)
             address, size = call(cu.cuModuleGetGlobal, arguments[0], b"chosen_mutant")
             call(cu.cuMemcpyHtoD, address, chosen.ctypes.data, size)

@@ -15,10 +15,12 @@ TRIALS = [
     ("--races --sms 15", "narrow", "tagged"),
     ("--races --sms 1", "qwen3", "default"),
 ]
+WIDE_TRIALS = [("--races", "qwen3", "wgmma"), ("--races --arch sm_75 --sms 3", "qwen3", "default")]
 #: Mutants that no execution can tell from the kernel: by name, or by text on their line, with the reason.
 EQUIVALENT = {
     "finished": "The flag only tells the producers to leave, and no data travels with it.",
     "end_prefill_step:sync_block#2": "Nothing reads the index or the epoch before the embedding's barrier.",
+    "rejoin": "It orders nothing, and only tells ptxas that the warps are together again.",
     "block_sum:sync_block#2": "Every caller meets another block barrier before it writes the totals again.",
 }
 
@@ -37,11 +39,12 @@ def test_every_kind_of_ordering_has_mutants():
         for function in ptx.split("\nINLINE ")[1:]
         if re.search(ordering, function)
     }
-    # The first is reached through sync_block. The second's fence orders a message to the host before a trap.
-    assert functions - calls == {"sync_threads", "report_and_trap"}
+    # Two are reached through sync_block and sync_loops. The third's fence orders a message before a trap.
+    assert functions - calls == {"sync_threads", "sync_warps", "report_and_trap"}
     assert {
         "sync_block",
         "sync_grid",
+        "sync_loops",
         "hand_over",
         "__syncwarp",
         "__syncthreads",
@@ -58,10 +61,11 @@ def sound_trials():
 
 
 def caught(mutant, trial, sound_trials):
+    kernel = "wide" if trial in WIDE_TRIALS else "steps"
     if trial not in sound_trials:  # A trial that fails with no mutant would seem to catch them all.
-        exercise(*trial, 0).assert_clean()
+        exercise(*trial, 0, kernel=kernel).assert_clean()
         sound_trials.add(trial)
-    outcome = exercise(*trial, mutant.number)
+    outcome = exercise(*trial, mutant.number, kernel=kernel)
     return bool(outcome.report["faults"]) or "AssertionError" in outcome.stderr
 
 
@@ -72,6 +76,7 @@ def caught(mutant, trial, sound_trials):
 def test_the_mutant_is_caught(mutant, sound_trials):
     # The hand-overs are barriers only in the second trial's build, so it goes first.
     trials = sorted(TRIALS, key=lambda trial: "hand_over" in mutant.name and trial != TRIALS[1])
+    trials = WIDE_TRIALS if mutant.file.startswith("prefill") else trials
     assert any(caught(mutant, trial, sound_trials) for trial in trials), (
         f"It survives at {mutant.file}:{mutant.line}. Suspect the trials before the kernel."
     )

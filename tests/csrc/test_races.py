@@ -44,6 +44,27 @@ def test_no_race_on_any_card_under_several_schedules(arch, sms, model, form):
         exercise(f"--races --arch {arch} --sms {sms} --seed {seed}", model, form).assert_clean()
 
 
+@pytest.mark.parametrize(
+    ("options", "model", "form"),
+    [
+        ("--seed 1", "qwen3", "default"),
+        *(
+            pytest.param(*case, marks=slow)
+            for case in [
+                ("--seed 2", "qwen3", "wgmma"),
+                ("--seed 3 --sms 37", "qwen3", "default"),
+                ("--seed 4", "qwen2", "wgmma"),
+                ("--arch sm_75 --sms 3", "qwen3", "default"),
+                ("--arch sm_75 --sms 1", "qwen2", "default"),
+                ("--arch sm_86 --sms 5", "qwen3", "default"),
+            ]
+        ),
+    ],
+)
+def test_no_race_in_wide_prefill(options, model, form):
+    exercise(f"--races {options}", model, form, kernel="wide").assert_clean()
+
+
 @slow
 @pytest.mark.parametrize(
     ("card", "selection"),

@@ -6,11 +6,19 @@ from dataclasses import replace
 import pytest
 
 from monokernel.errors import MonokernelError
-from monokernel.jit.compiler import ARCHITECTURES, Program, compile_plans, compile_programs
+from monokernel.jit.compiler import (
+    ARCHITECTURES,
+    Program,
+    compile_kernels,
+    compile_plans,
+    compile_programs,
+    wide_kernel,
+)
 from monokernel.jit.header import kernel_header
 from monokernel.jit.plan import make_plan
 from monokernel.jit.tuning import SPLITS, WARP_COUNTS
 from monokernel.loader.model import load_model
+from monokernel.runtime.backends.cuda.device import wide_forms
 from tests.csrc import sass
 from tests.emulator.cards import ARCHITECTURES as CARDS
 
@@ -52,6 +60,19 @@ def test_qwen3_8b_in_q4_k_m_needs_no_lean_build_on_sm_90():
     plan = plan_of("qwen3-8b:Q4_K_M", 90)
     binaries = compile_programs([Program("monokernel.cu", kernel_header(plan, rows), 90) for rows in (8, 16)])
     assert [(binary.stack_bytes, binary.spill_bytes) for binary in binaries] == [(0, 0)] * 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+@pytest.mark.parametrize("shape", SHAPES)
+def test_the_wide_kernel_does_not_spill_and_its_wgmmas_overlap(shape, arch):
+    plan = plan_of(f"{shape}:Q4_K_M", arch)
+    for wgmma in wide_forms(plan, checked=True):
+        (binary,) = compile_kernels([wide_kernel(plan, wgmma)])
+        assert (binary.stack_bytes, binary.spill_bytes) == (0, 0)
+        assert binary.shared_bytes <= CARDS[f"sm_{arch}"].shared_per_block
+        # Where ptxas gives up on keeping them in flight, it waits for every one.
+        assert not wgmma or "DEPBAR.LE gsb0, 0x1" in sass.listing(binary.cubin)
 
 
 def disassemble(cubin):

@@ -14,6 +14,7 @@ from monokernel.loader.models.layers import QueryGain
 from monokernel.loader.models.weights import LayerWeights
 from monokernel.loader.synthetic.shapes import Shape
 from monokernel.loader.synthetic.weights import random_weights
+from monokernel.runtime.backends.cuda.cuts import Forced
 from monokernel.runtime.doctor import model as doctor_model
 
 MODELS = {
@@ -48,12 +49,16 @@ EXACT_FORMS = ["barriers", "tagged"]
 #: Each way to cut up a block's work. In two of them, the warps' shares of attention are uneven.
 CUTS = {f"{w}-warps-split-{s}": {"warps": w, "split": s} for w in WARP_COUNTS for s in SPLITS}
 UNEVEN_CUTS = ["6-warps-split-256", "12-warps-split-64"]
+#: Ways to cut up a wide pass: the host's own, each size of tile, and attention whole and in rounds.
+WIDE_CUTS = [None, Forced(256), Forced(128, parts=2), Forced(64, parts=3, round_heads=8)]
 #: Every pair that the quick tests run.
 QUICK_BUILDS = [
     *(("qwen3", form) for form in ("default", "barriers")),
     ("qwen2", "default"),
     ("llama", "default"),
 ]
+#: Those whose wide kernel the shortest run on a card takes.
+WIDE_BUILDS = [("qwen3", "default"), ("qwen3", "wgmma")]
 
 
 @cache
@@ -116,3 +121,32 @@ def sharpened(weights):
     return replace(
         weights, layers=tuple(edited(x, attn_q_norm=2 * x.vectors["attn_q_norm"]) for x in weights.layers)
     )
+
+
+def with_residual_of(qwen3, size):
+    """Everything that adds to the residual is scaled. At 3,000 only some of a row's packets are huge."""
+    layers = tuple(
+        edited(
+            x,
+            attn_output=scaled(x.matrices["attn_output"], size),
+            ffn_down=scaled(x.matrices["ffn_down"], size),
+        )
+        for x in qwen3.layers
+    )
+    return replace(qwen3, embedding=scaled(qwen3.embedding, 16 * size), layers=layers)
+
+
+def with_huge_inputs():
+    """Of the down projection's four rounds, the second gets inputs that overflow f16 and tiny weights."""
+    weights, factor = weights_of("qwen2"), 2.0**12
+    first, second = weights.layers[0], range(2048, 4096)
+    up = scaled(
+        first.matrices["ffn_up"],
+        np.where(np.isin(np.arange(first.matrices["ffn_up"].rows), second), factor, 1).repeat(3),
+    )
+    blocks = np.arange(0, first.matrices["ffn_down"].cols, 32)
+    down = scaled(
+        first.matrices["ffn_down"],
+        np.tile(np.where(np.isin(blocks, second), 1 / factor, 1), first.matrices["ffn_down"].rows),
+    )
+    return replace(weights, layers=(edited(first, ffn_up=up, ffn_down=down), *weights.layers[1:]))

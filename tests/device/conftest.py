@@ -7,11 +7,12 @@ from contextlib import ExitStack, closing
 import pytest
 
 from monokernel.cache import cache_dir
-from monokernel.jit.compiler import compile_plans
+from monokernel.jit.compiler import compile_kernels, step_kernel, wide_kernel
 from monokernel.jit.plan import make_plan
 from monokernel.runtime.backends.cuda import first_use
 from monokernel.runtime.backends.cuda.device import CudaDevice
 from monokernel.runtime.backends.cuda.driver import Gpu, NoGpuError
+from monokernel.runtime.backends.cuda.wide_check import WideCheck
 from tests.device.builds import QUICK_BUILDS, tuning_of, weights_of
 from tests.device.drive import map_all, room
 
@@ -37,7 +38,13 @@ def no_retreat():
         assert choose_build(wanted, *rest) is wanted, "The fast forms failed their first-use check."
         return wanted
 
+    def choose_wide(check, builds, choose=WideCheck.choose, **options):
+        chosen = choose(check, builds, **options)
+        assert chosen[0], "Wide prefill failed its first-use check."
+        return chosen
+
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(WideCheck, "choose", choose_wide)
         patch.setattr(first_use, "choose_build", choose)
         yield
 
@@ -52,7 +59,8 @@ def compile_quick_builds(gpu):
     cache_dir().mkdir(parents=True, exist_ok=True)
     with open(cache_dir() / "lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        compile_plans(plans)
+        steps = [step_kernel(plan, rows) for plan in plans for rows in (8, 16)]
+        compile_kernels([*steps, wide_kernel(plans[0])])
 
 
 @pytest.fixture
@@ -60,6 +68,8 @@ def open_device(gpu):
     """Opens CUDA devices with all their pages mapped, and closes them after the test."""
 
     def open_one(weights, capacity=None, form="default", end_tokens=()):
+        if form == "wgmma" and gpu.arch != 90:
+            pytest.skip("wgmma needs sm_90")
         device = CudaDevice(weights, capacity or room(), end_tokens, tuning=tuning_of(form, gpu.arch))
         return map_all(stack.enter_context(closing(device)))
 

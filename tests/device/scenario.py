@@ -2,18 +2,25 @@
 
 from dataclasses import replace
 
+import numpy as np
+
 from monokernel.runtime.backends.interface import Row, Sampling, Span
 from monokernel.runtime.backends.reference.sampling import sample
+from tests.device.builds import WIDE_CUTS, edited, scaled
 from tests.device.drive import (
     assert_close,
     assert_reports,
+    assert_same_bits,
     detailed,
     extended,
+    logits_of,
     reference,
     room,
     rows_of,
     run,
+    run_pass,
     some_tokens,
+    wide_room,
 )
 
 SAMPLINGS = [
@@ -94,3 +101,22 @@ def take_every_path(open_device, weights):
     whole = run(device, rows, 2)
     take_shared_splits(other := open_device(capacity, whole[1]), reference(weights, capacity))
     assert [tokens for tokens, _ in extended(other, rows, [40, 2])] == whole
+
+
+def take_every_wide_path(open_device, weights):
+    """Several tiles and items for each block, each cut, huge packets, and a pass that stops at its keys."""
+    first, *others = weights.layers
+    norm = first.vectors["ffn_norm"] * np.where(np.arange(weights.config.hidden) == 5, 1e4, 1)
+    gate = scaled(first.matrices["ffn_gate"], 1e-3)
+    weights = replace(weights, layers=(edited(first, ffn_norm=norm, ffn_gate=gate), *others))
+    device, tokens = open_device(wide_room(8, 288), (), weights), some_tokens(66)
+    # Pages that nobody wrote hold zeros, which saves a long prefill.
+    expected = np.concatenate([logits_of(device, tokens, start=220), logits_of(device, tokens[:4], slot=1)])
+    for index, cut in enumerate(WIDE_CUTS[1:]):
+        spans = [Span(2 + 2 * index, 220, tokens), Span(3 + 2 * index, 0, tokens[:4])]
+        if index == 1:
+            run_pass(device, [replace(span, tokens=span.tokens[:-1]) for span in spans], cut, scored=False)
+            last = [span.rows()[-1] for span in spans]
+            assert_same_bits(device.score(last), expected[[65, 69]])
+        else:
+            assert_same_bits(run_pass(device, spans, cut, slices=1 + index), expected)

@@ -8,7 +8,15 @@ import pytest
 from monokernel.jit.formats import UNIT_BYTES
 from monokernel.loader.synthetic.shapes import SHAPES, Shape
 from monokernel.loader.synthetic.weights import random_weights
-from tests.device.builds import QUICK_BUILDS, edited, scaled, weights_of, with_rope
+from tests.device.builds import (
+    QUICK_BUILDS,
+    edited,
+    scaled,
+    weights_of,
+    with_huge_inputs,
+    with_residual_of,
+    with_rope,
+)
 from tests.device.drive import (
     assert_close,
     assert_matches_reference,
@@ -62,16 +70,7 @@ def test_queries_and_keys_of_300_give_the_right_logits(open_device, qwen3):
 
 @pytest.mark.parametrize("size", [1e5, 3e3, 1e-2])
 def test_a_residual_of_any_size_gives_the_right_logits(open_device, qwen3, size):
-    """Everything that adds to the residual is scaled. At 3,000 only some of a row's packets are huge."""
-    layers = tuple(
-        edited(
-            x,
-            attn_output=scaled(x.matrices["attn_output"], size),
-            ffn_down=scaled(x.matrices["ffn_down"], size),
-        )
-        for x in qwen3.layers
-    )
-    weights = replace(qwen3, embedding=scaled(qwen3.embedding, 16 * size), layers=layers)
+    weights = with_residual_of(qwen3, size)
     assert_matches_reference(open_device(weights), weights, some_tokens(22))
 
 
@@ -90,19 +89,7 @@ def test_one_channel_of_100_000_leaves_the_others_their_precision(open_device, q
 
 
 def test_a_chain_carries_its_sums_between_huge_inputs_and_ordinary_ones(open_device):
-    """Of the down projection's four rounds, the second gets inputs that overflow f16 and tiny weights."""
-    weights, factor = weights_of("qwen2"), 2.0**12
-    first, second = weights.layers[0], range(2048, 4096)
-    up = scaled(
-        first.matrices["ffn_up"],
-        np.where(np.isin(np.arange(first.matrices["ffn_up"].rows), second), factor, 1).repeat(3),
-    )
-    blocks = np.arange(0, first.matrices["ffn_down"].cols, 32)
-    down = scaled(
-        first.matrices["ffn_down"],
-        np.tile(np.where(np.isin(blocks, second), 1 / factor, 1), first.matrices["ffn_down"].rows),
-    )
-    weights = replace(weights, layers=(edited(first, ffn_up=up, ffn_down=down), *weights.layers[1:]))
+    weights = with_huge_inputs()
     device, tokens = open_device(weights), some_tokens(16)
     assert_matches_reference(device, weights, tokens, (16,))
     assert_same_bits(logits_of(device, tokens, (7, 1)), logits_of(device, tokens))

@@ -34,6 +34,7 @@ def test_a_sound_card_passes_every_check(run_doctor, gpu):
     assert findings["GPU"]["detail"] == f"{gpu.name}, sm_{gpu.arch}, {gpu.sms} SMs"
     for name in "f16 subnormals", "tensor cores", "128-bit words", "logits", "repeatability", "grid barrier":
         assert findings[name]["passed"] is True
+    assert findings["wide prefill"]["passed"] is True and ("wgmma" in findings) == (gpu.arch == 90)
 
 
 def test_its_model_has_every_type():

@@ -54,7 +54,7 @@ def runs(monkeypatch):
 
 def use(model, **options):
     """The tuning that an engine runs, and what it computes. Its pool is smaller than the check's."""
-    with Engine(model, device="cuda", max_batch=1, max_context=32, **options) as engine:
+    with Engine(model, device="cuda", max_batch=1, max_context=32, prefill="steps", **options) as engine:
         tokens = engine.generate(PROMPT, PARAMS).result().token_ids
         return engine._device.plan.tuning, tokens, engine.logits(PROMPT).tobytes()
 

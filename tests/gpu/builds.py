@@ -15,7 +15,7 @@ from monokernel.bench.subject import Subject
 from monokernel.errors import MonokernelError
 from monokernel.jit.plan import make_plan
 from monokernel.runtime.backends.cuda.driver import Gpu
-from tests.device.builds import tuning_of, weights_of
+from tests.device.builds import WIDE_BUILDS, tuning_of, weights_of
 from tests.gpu.steps import Wanted
 
 
@@ -43,10 +43,13 @@ def compile_all(builds: Sequence[Wanted]) -> None:
                 with closing(Subject(Settings.from_json(subject))) as own:
                     plan = own.plan()
                 preparation.plans += [plan, replace(plan, tuning=plan.tuning.plain)]
+                preparation.wide.append((plan, True))
             else:
                 tuning = tuning_of(variant, gpu.arch)
                 card = {"blocks": gpu.sms, "shared_bytes": gpu.shared_bytes}
                 preparation.plans.append(make_plan(weights_of(subject), gpu.arch, **card, tuning=tuning))
+                if (subject, variant) in WIDE_BUILDS and (gpu.arch == 90 or not tuning.wgmma):
+                    preparation.wide.append((preparation.plans[-1], False))
         for settings, names in parts.items():
             preparation.add(stack.enter_context(closing(Subject(Settings.from_json(settings)))), names)
         preparation.run()

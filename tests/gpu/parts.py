@@ -59,7 +59,8 @@ REHEARSAL = Scale(
     ),
     8,
     ("split",),
-    "(sanitize and qwen3-default) or copy_page or (each_draw and 8-warps-split-128)",
+    "(sanitize and qwen3-default) or (every_cut and default) or copy_page "
+    "or (each_draw and 8-warps-split-128)",
     [("qwen3", "default")],
 )
 
@@ -77,7 +78,7 @@ class Given:
 def parts(given: Given) -> list[Part]:
     scale = given.scale
     q4_0, q4_k_m = scale.models[:2]
-    sanitized = [("qwen3", "default"), ("qwen3", "barriers"), ("qwen2", "default")]
+    sanitized = [("qwen3", "default"), ("qwen3", "barriers"), ("qwen2", "default"), ("qwen3", "wgmma")]
     scenario = [str(_DEVICE / "test_sanitize.py")]
 
     def bench(part: str, model: str, name: str = "", step: Any = None, **changes: Any) -> Step:
@@ -115,11 +116,14 @@ def parts(given: Given) -> list[Part]:
             ),
         ],
         "untimed": [
+            bench("prefill", q4_k_m),
+            bench("agent", q4_k_m),
             bench("start", q4_k_m),
             bench("probe", q4_0, "probe"),
             bench("decode", q4_0),
             bench("agent", q4_0),
             bench("prefill", q4_0),
+            tests("all tests of wide prefill", [str(_DEVICE / "test_wide.py"), *spread], []),
             bench("tune", q4_0, "times of other warps and splits", knobs=scale.knobs, tune_seconds=60),
             tests(
                 "results of other warps and splits",

@@ -116,6 +116,4 @@ def _load(
 
 def wide_forms(plan: Plan, checked: bool) -> list[bool]:
     """For each build of the wide kernel that may run, whether it uses `wgmma`."""
-    if plan.tuning.wgmma and not has_wgmma(plan):
-        raise MonokernelError(f"The tuning wgmma needs sm_90, and this card is sm_{plan.arch}.")
     return [False, True][: 1 + has_wgmma(plan)] if checked else [plan.tuning.wgmma]

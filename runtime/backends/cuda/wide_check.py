@@ -19,6 +19,8 @@ from monokernel.runtime.backends.cuda.verdicts import Verdict, Verdicts, digest
 from monokernel.runtime.backends.cuda.wide import WideBuild
 from monokernel.runtime.backends.interface import Wide
 
+#: With which each of its failures begins.
+NAME = "Wide prefill"
 #: A later build must be faster by this share to take an earlier one's place.
 GAIN = 0.03
 
@@ -60,7 +62,7 @@ class WideCheck:
 
     def _check(self, build: WideBuild, key: str, *, quietly: bool) -> Verdict:
         """Stores its verdict, unless the model's own numbers are not finite, which proves nothing."""
-        name = "Wide prefill" + " with wgmma" * build.wgmma
+        name = NAME + " with wgmma" * build.wgmma
         try:
             verdict = Verdict(seconds=tuple(self._run(build, f"Checking {name.lower()} on this card")))
         except first_use.CheckFailure as failure:
@@ -83,9 +85,10 @@ class WideCheck:
             with closing(device), first_use.faults_as_failures(gpu), progress(label):
                 if self._expected is None:
                     self._expected = wide_trials.stepwise_logits(device)
-                for name, cut in wide_trials.CUTS.items() if np.isfinite(self._expected).all() else ():
-                    if wide_trials.wide_logits(device, cut).tobytes() != self._expected.tobytes():
-                        raise first_use.CheckFailure(f"Its logits with {name} differ from those of steps.")
+                if np.isfinite(self._expected).all() and (
+                    found := wide_trials.difference(device, self._expected)
+                ):
+                    raise first_use.CheckFailure(found)
                 return wide_trials.time_both(device)
 
 

@@ -41,7 +41,7 @@ class Seconds(NamedTuple):
     token: float
 
 
-def capacity_for(plan: Plan, wide: Wide) -> Capacity:
+def capacity_for(plan: Plan, wide: Wide | None = None) -> Capacity:
     return replace(trials.capacity_for(plan), pages=_BLANK + 1, wide=wide)
 
 
@@ -64,7 +64,15 @@ def stepwise_logits(device: Executor) -> NDArray[np.float32]:
     return np.concatenate([device.score(rows[at : at + MAX_ROWS]) for at in range(0, len(rows), MAX_ROWS)])
 
 
-def wide_logits(device: Executor, cut: Forced) -> NDArray[np.float32]:
+def difference(device: Executor, stepwise: NDArray[np.float32]) -> str | None:
+    """A sentence, if a wide pass gives other logits than those."""
+    for name, cut in CUTS.items():
+        if _wide_logits(device, cut).tobytes() != stepwise.tobytes():
+            return f"Its logits with {name} differ from those of steps."
+    return None
+
+
+def _wide_logits(device: Executor, cut: Forced) -> NDArray[np.float32]:
     assert device.wide
     spans, layers, device.wide.forced = _spans(device), device.plan.config.n_layers, cut
     for part in filter(None, (range(layers // 2), range(layers // 2, layers))):

@@ -80,3 +80,30 @@ def test_the_pool_is_whole_pages_and_its_size_changes_no_reply(tiny_model, kv_to
 def test_a_size_that_cannot_work_is_refused(tiny_model, kv_tokens, message):
     with pytest.raises(MonokernelError, match=message):
         Engine(tiny_model, device="cpu", max_context=64, kv_tokens=kv_tokens)
+
+
+@pytest.mark.parametrize("kv_tokens", [None, 16384])
+@pytest.mark.parametrize(("spare", "tokens"), [(80, 1024), (60, 512), (40.5, 64), (30, 0), (0, 0)])
+def test_the_wide_workspace_shrinks_or_goes_and_never_takes_what_a_load_needs(plan, kv_tokens, spare, tokens):
+    """A tile of logits takes 37.1 MiB, and 64 tokens 2.1."""
+    capacity, needed = (
+        replace(kv_capacity(16, 8192, "f16", kv_tokens), prefill="auto"),
+        (kv_tokens or 8192) // 32,
+    )
+    free = beside_the_pool(plan) + needed * PAGE + int(spare * MIB)
+    fitted, most = memory.fit(plan, capacity, 300 * MIB, free, 8 * GIB, "card")
+    assert (fitted.pages, most) == (needed, tokens)
+    if not tokens:
+        with pytest.raises(
+            MonokernelError, match=f"needs at least 39 MiB.* {spare} MiB free.*--prefill auto"
+        ):
+            memory.fit(plan, replace(capacity, prefill="wide"), 300 * MIB, free, 8 * GIB, "card")
+
+
+def test_a_pool_that_fills_the_card_leaves_the_wide_workspace_its_room(plan):
+    capacity, free = replace(DEFAULT, sizing="fit", prefill="auto"), 4 * GIB
+    fitted, tokens = memory.fit(plan, capacity, 300 * MIB, free, 8 * GIB, "card")
+    assert (
+        tokens == 1024
+        and 0 <= free - beside_the_pool(plan) - fitted.pages * PAGE - memory.wide_bytes(plan) < PAGE
+    )
