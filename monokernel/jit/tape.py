@@ -26,14 +26,14 @@ class Tapes:
     #: The size of the allocation. The last chunk of a tape may run past the tape's end.
     total_bytes: int
 
-    def round_places(self, warps: int) -> NDArray[np.uint32]:
+    def round_places(self, warps: int) -> Offsets:
         """For wide prefill: the index of each matrix's entries, and then those, as [tile, round].
 
-        An entry is the offset, in 16 bytes, of a round's first unit. The round's others follow that one.
+        An entry is the offset of a round's first unit. The round's others follow that one.
         """
-        entries = [places[:, ::warps].ravel() // 16 for places in self.places]
+        entries = [places[:, ::warps].ravel() for places in self.places]
         starts = np.cumsum([len(entries), *map(len, entries[:-1])])
-        return np.concatenate([starts, *entries]).astype(np.uint32)
+        return np.concatenate([starts, *entries])
 
 
 def lay_out(plan: Plan) -> Tapes:

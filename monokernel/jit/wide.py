@@ -35,7 +35,7 @@ _MOST_QUERY_BLOCKS = WIDE_TOKENS * 8 // BLOCK_QUERIES + MAX_SLOTS
 LAUNCH = Struct(
     "Launch",
     "const u8* tape",
-    "const u32* places",  # For each matrix where its entries begin, and then those: see `Tapes.round_places`.
+    "const u64* places",  # For each matrix where its entries begin, and then those: see `Tapes.round_places`.
     "const u32* matrices",
     "const u8* embedding",
     "const float* norms",
@@ -107,7 +107,7 @@ class Ring:
 def ring_of(plan: Plan) -> Ring:
     sums = WIDE_TILE * TILE_SIZES[0] * 4
     if plan.arch < 80:
-        return Ring(2, 4, sums)
+        return Ring(2, 2, sums)
     large, small = (
         Ring(slots, groups, sums + slots * WIDE_TILE * (64 * groups + 16))
         for slots, groups in ((3, 8), (2, 4))
@@ -116,12 +116,14 @@ def ring_of(plan: Plan) -> Ring:
 
 
 def wide_header(plan: Plan, *, wgmma: bool = False, lean: int = 0) -> str:
-    """Of the tuning, only what sets the order of sums counts. A `lean` build holds fewer weights."""
+    """Of the tuning, only the order of sums counts. A `lean` build has fewer loads in flight."""
     t, ring = plan.tuning, ring_of(plan)
+    lean = lean or plan.arch < 80  # It holds the next slot in registers, and would spill.
     constants: dict[str, float] = {
         **header.model_constants(plan),
         "WeightTypes": header.type_set(m.type for m in plan.matrices),
         "Wgmma": wgmma,
+        "Lean": bool(lean),
         "Rows": WIDE_TILE,
         "PageSize": PAGE_SIZE,
         "Split": t.split,
@@ -133,9 +135,8 @@ def wide_header(plan: Plan, *, wgmma: bool = False, lean: int = 0) -> str:
         "SlotGroups": ring.groups,
         "SharedBytes": ring.shared_bytes,
     }
-    # For weights in flight, with one tile of 16 outputs in a warp and with two. `wgmma` holds no input in
-    # registers, and sm_75 holds the next slot there.
-    registers = (32, 0 if lean or plan.arch < 80 else 16 if wgmma else 8)
+    # For weights in flight, with one tile of 16 outputs in a warp and with two. `wgmma` holds no input.
+    registers = (32, 0 if lean else 16 if wgmma else 8)
     enums = (ProjectionKind, structs.TokenBits, structs.Wait)
     own = (RECORD, SPAN, QUERY_BLOCK, structs.MAILBOX, control_struct(plan), partial_struct(plan), LAUNCH)
     declarations = [

@@ -11,8 +11,16 @@ from monokernel.loader.synthetic.weights import outline_weights
 from monokernel.runtime.backends.cuda import device as cuda
 from monokernel.runtime.backends.cuda import memory
 from monokernel.runtime.backends.cuda.driver import Gpu
-from monokernel.runtime.backends.interface import Capacity
-from tests.device.drive import assert_matches_reference, room, some_tokens
+from monokernel.runtime.backends.interface import Capacity, Span
+from tests.device.drive import (
+    assert_matches_reference,
+    assert_same_bits,
+    logits_of,
+    room,
+    run_pass,
+    some_tokens,
+    wide_room,
+)
 
 
 @pytest.mark.parametrize(
@@ -56,16 +64,20 @@ def spacious(gpu, monkeypatch):
 def test_kv_past_4_gib_is_addressed_rightly(open_device, qwen3, spacious):
     """Each layer's pages span 4 GiB and one page, so offsets cut to 32 bits would meet on live pages."""
     pages = 2**32 // (open_device(qwen3).plan.kv_page_bytes // 2) + 1
-    with closing(cuda.CudaDevice(qwen3, Capacity(1, 96, pages))) as device:
+    with closing(cuda.CudaDevice(qwen3, Capacity(1, 96, pages, prefill="wide"))) as device:
         device.map_pages(0, 0, [0, pages - 1, 1])
-        assert_matches_reference(device, qwen3, some_tokens(72))
+        wide = run_pass(device, [Span(0, 0, tokens := some_tokens(72))])
+        assert_matches_reference(device, qwen3, tokens)
+        assert_same_bits(wide, logits_of(device, tokens))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("form", ["default", "barriers"])
-def test_weights_past_4_gib_are_addressed_rightly(open_device, qwen3, spacious, monkeypatch, form):
+@pytest.mark.parametrize(("form", "bits"), [("default", 32), ("barriers", 32), ("default", 36)])
+def test_weights_past_4_gib_are_addressed_rightly(gpu, open_device, qwen3, spacious, monkeypatch, form, bits):
     """The tapes are moved up so that the first one crosses the boundary."""
-    lay_out, shift = cuda.lay_out, 2**32 - 2048
+    if gpu.free_bytes() < 1.1 * 2**bits:
+        pytest.skip(f"it needs {2**bits >> 30} GiB of GPU memory")
+    lay_out, shift = cuda.lay_out, 2**bits - 2048
 
     def lay_out_high(plan):
         tapes = lay_out(plan)
@@ -75,4 +87,6 @@ def test_weights_past_4_gib_are_addressed_rightly(open_device, qwen3, spacious, 
         )
 
     monkeypatch.setattr(cuda, "lay_out", lay_out_high)
-    assert_matches_reference(open_device(qwen3, form=form), qwen3, some_tokens(22))
+    device, tokens = open_device(qwen3, wide_room(), form), some_tokens(22)
+    assert_matches_reference(device, qwen3, tokens)
+    assert_same_bits(run_pass(device, [Span(0, 0, tokens)]), logits_of(device, tokens))

@@ -2,6 +2,7 @@
 
 from unittest.mock import Mock
 
+import numpy as np
 import pytest
 
 from monokernel import Engine, MonokernelError
@@ -9,6 +10,7 @@ from monokernel.runtime.backends.cuda import first_use, verdicts, wide_check, wi
 from monokernel.runtime.backends.cuda.executor import Executor
 from monokernel.runtime.backends.cuda.wide_check import WideCheck
 from monokernel.runtime.backends.cuda.wide_trials import Seconds
+from tests.models import tiny_gguf
 
 CHOOSE = WideCheck.choose
 IN_STEPS = "Prompts go in steps"
@@ -86,3 +88,10 @@ def test_other_bits_send_prompts_in_steps_and_refuse_a_forced_pass(tiny_model, m
     assert capsys.readouterr().err.count(IN_STEPS) == 1
     with pytest.raises(MonokernelError, match=f"failed its check.*{name} differ.*Delete.*--prefill auto"):
         opened(tiny_model, prefill="wide")
+
+
+@pytest.mark.slow
+def test_a_model_that_gives_nan_earns_no_verdict_and_no_wgmma(tmp_path, monkeypatch):
+    timed(monkeypatch, wgmma=0.5)
+    path = tiny_gguf(tmp_path / "m.gguf", tied=False, tensors={"output_norm.weight": np.full(256, 3e38)})
+    assert opened(path)[0] == "mma" and not (tmp_path / "checks").exists()

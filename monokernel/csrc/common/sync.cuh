@@ -15,7 +15,9 @@ namespace mk {
 INLINE void sync_grid(const Launch& launch) {
   sync_block();  // this block's accesses come before its arrival
   if (thread_id() == 0) {
-    arrive_and_wait(launch, &launch.workspace->barrier, shared().step.barriers += kBlocks);
+    u32* counter = &launch.workspace->barrier;
+    const u32 target = shared().step.barriers += kBlocks;
+    arrive(counter), wait_for_arrivals(launch, counter, target);
   }
   sync_block();  // and its later ones after the acquire
 }

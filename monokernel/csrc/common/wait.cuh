@@ -20,9 +20,10 @@ struct SpinLimit {
   }
 };
 
-// One thread's part in a grid barrier, for its block. The counter only rises, and may wrap.
-INLINE void arrive_and_wait(const Launch& launch, u32* counter, u32 target) {
-  add_release(counter, 1);
+// One thread's part in a grid barrier, for its block: it arrives, and then waits for the counter to reach
+// `target`. The counter only rises, and may wrap.
+INLINE void arrive(u32* counter) { add_release(counter, 1); }
+INLINE void wait_for_arrivals(const Launch& launch, const u32* counter, u32 target) {
   for (SpinLimit<kWaitBarrier> spin{launch}; int(load_relaxed(counter) - target) < 0;) spin.tick();
   load_acquire(counter);
 }

@@ -21,6 +21,34 @@
 
 namespace mk::prefill {
 
+// A warp's queries as A fragments. A lean build keeps some in shared memory, after the pipeline's buffers.
+struct QueryFragments {
+  static constexpr int kHeld = kLean ? min_of(kHeadMmas, 4) : kHeadMmas;
+  uint4 held[kHeld];
+
+  // Word by word, since a vector's registers would have to be moved into each mma's order at every use.
+  INLINE QueryFragments(const Launch& launch, const Queries& queries) {
+    const auto own = [&](int high) {
+      return &query_at(launch, queries.row(queries.own(high)), queries.head(queries.own(high)), 0).x;
+    };
+    const u32 *low = own(0), *high = own(1);
+#pragma unroll
+    for (int i = 0; i < kHeadMmas; ++i) {
+      const int at = i / 2 * 16 + i % 2 * 2;
+      (i < kHeld ? held[i % kHeld] : stored(i)) = {load_now(low + at), load_now(high + at),
+                                                   load_now(low + at + 1), load_now(high + at + 1)};
+    }
+  }
+
+  INLINE uint4 operator[](int i) const { return i < kHeld ? held[i % kHeld] : stored(i); }
+
+ private:
+  static INLINE uint4& stored(int i) {
+    return reinterpret_cast<uint4*>(
+        shared_bytes)[2 * kPieceFragments * 32 + (i - kHeld) * kThreads + threadIdx.x];
+  }
+};
+
 // One split, for a warp's queries.
 struct Split {
   float scores[kSplitTiles][2][4];
@@ -28,7 +56,7 @@ struct Split {
   float2 log_weights;
   float scales[2];  // 1 / the sum of a query's weights
 
-  INLINE void score(const KvPipeline& kv, const uint4 (&queries)[kHeadMmas], int tile) {
+  INLINE void score(const KvPipeline& kv, const QueryFragments& queries, int tile) {
     float even[2][4] = {}, odd[2][4] = {};
 #pragma unroll
     for (int i = 0; i < kHeadMmas; ++i) {
@@ -124,18 +152,7 @@ INLINE void attend_item(const Launch& launch, Projection to, u32 first_head, u32
   KvPipeline kv{launch, {launch, to.afresh().layer(), queries.kv_head}, queries.span.slot, end};
   kv.request<0>(first_split * kSplit);
 
-  // Word by word, since a vector's registers would have to be moved into each mma's order at every use.
-  uint4 fragments[kHeadMmas];
-  const auto own = [&](int high) {
-    return &query_at(launch, queries.row(queries.own(high)), queries.head(queries.own(high)), 0).x;
-  };
-  const u32 *low = own(0), *high = own(1);
-#pragma unroll
-  for (int i = 0; i < kHeadMmas; ++i) {
-    const int at = i / 2 * 16 + i % 2 * 2;
-    fragments[i] = {load_now(low + at), load_now(high + at), load_now(low + at + 1), load_now(high + at + 1)};
-  }
-
+  const QueryFragments fragments(launch, queries);
   const bool spreads = launch.parts > 1;
   const u32 own_splits = queries.splits(), unmasked = (queries.position(queries.first) + 1) / kSplit;
   const u32 first_partial = queries.first_partial(launch, item.nth_head);
@@ -156,7 +173,8 @@ INLINE void attend_item(const Launch& launch, Projection to, u32 first_head, u32
       advance(piece);
 #pragma unroll
       for (int i = 0; i < kPieceTiles; ++i) {
-        if (i && i % 2 == 0) scheduling_fence();
+        // Registers run short as the scores fill up.
+        if (i && (kLean || i % 2 == 0 || piece == kPieces - 1)) scheduling_fence();
         split.score(kv, fragments, piece * kPieceTiles + i);
       }
     });
@@ -166,12 +184,13 @@ INLINE void attend_item(const Launch& launch, Projection to, u32 first_head, u32
       advance(piece);
       if constexpr (piece == kPieces) {
         split.exponentiate();
+        scheduling_fence();
         fold.begin_split(split.log_weights);
         if (spreads && kv.lane % 4 == 0) partial.log_weights[kv.lane / 4] = split.log_weights;
       }
 #pragma unroll
       for (int j = (piece - kPieces) * kPieceDimTiles; j < (piece - kPieces + 1) * kPieceDimTiles; ++j) {
-        if (j % kPieceDimTiles && j % 2 == 0) scheduling_fence();
+        if (j % kPieceDimTiles && (kLean || j % 2 == 0)) scheduling_fence();
         const uint4 values = split.weigh_values(kv, j);
         fold.add(j, values);
         if (spreads) partial.values[j][kv.lane] = values;

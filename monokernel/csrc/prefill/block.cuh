@@ -19,9 +19,13 @@ INLINE void sync_loops() { sync_warps<kThreads>(); }
 // in global memory, since the mainloop has no register to spare and sm_75 no shared memory.
 INLINE void sync_grid(const Launch& launch) {
   Control& control = *launch.control;
-  const u32 target = thread_id() == 0 ? control.arrivals[blockIdx.x] += kBlocks : 0;
   sync_block();  // this block's accesses come before its arrival
-  if (thread_id() == 0) arrive_and_wait(launch, &control.barrier, target);
+  if (thread_id() == 0) {
+    arrive(&control.barrier);
+    const u32 target = control.arrivals[blockIdx.x] + kBlocks;
+    wait_for_arrivals(launch, &control.barrier, target);
+    control.arrivals[blockIdx.x] = target;
+  }
   sync_block();  // and its later ones after the acquire
 }
 

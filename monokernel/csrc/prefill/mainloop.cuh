@@ -11,6 +11,7 @@
 #include "common/shapes.cuh"
 #include "common/tile.cuh"
 #include "common/types.cuh"
+#include "common/warp.cuh"
 #include "config.cuh"
 #include "gemm/gguf.cuh"
 #include "gemm/unit.cuh"
@@ -131,6 +132,7 @@ struct Mainloop {
       if constexpr (group + kAhead < Groups) fetch<group + kAhead>(decoders);
       if constexpr (group + kAhead >= kGroups)
         if (has_next) fetch<group + kAhead - kGroups>(next);
+      if constexpr (Tiles == 1 || kWgmma) scheduling_fence();  // or those loads would sink to the unit's end
       if constexpr (group < Groups) multiply_group<group>(decoders);
     });
     if constexpr (kWgmma) wait_for_products<0>();  // the sums are there, and the slot has been read
@@ -159,7 +161,7 @@ struct Mainloop {
   INLINE void multiply_packets(u32 packets, const uint4 (&first)[Tiles], const uint4 (&second)[Tiles]) {
 #pragma unroll
     for (int c = 0; c < kColumnTiles; ++c) {
-      if (Tiles == 2 && c == kColumnTiles / 2) scheduling_fence();
+      if (Tiles == 2 && (kLean ? c % 4 == 2 : c == kColumnTiles / 2)) scheduling_fence();
       const uint4 x = load_matrices(packets + 512 * c + 16 * lane);
 #pragma unroll
       for (int t = 0; t < Tiles; ++t) {
@@ -219,8 +221,9 @@ template <int Tiles>
 INLINE void multiply_tile(InputPipeline& pipeline, Accumulators<Tiles>& totals, bool has_huge) {
   clear(totals);
   if (!pipeline.own.active) return only_copy(pipeline);
-  gemm::with_type<kWeightTypes>(
-      pipeline.own.type, [&](auto g) { Mainloop<decltype(g), Tiles>{pipeline, totals}.run(has_huge); });
+  gemm::with_type<kWeightTypes>(uniform(pipeline.own.type), [&](auto g) {
+    Mainloop<decltype(g), Tiles>{pipeline, totals}.run(has_huge);
+  });
 }
 
 }  // namespace mk::prefill

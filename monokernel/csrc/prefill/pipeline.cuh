@@ -1,5 +1,5 @@
 // Copies a tile's input through a ring of slots in shared memory, in the order of the mainloop's units. A
-// slot has a whole record's packets, or half of them on a card with little shared memory, and the record's
+// slot has a whole record's packets, or some of them on a card with little shared memory, and the record's
 // means.
 //
 // From sm_80 on the copies are asynchronous. On sm_75 the next slot's contents wait in registers.

@@ -46,8 +46,7 @@ struct Stream {
   INLINE Group load(u32 group, bool adds) const {
     const float4* weights = reinterpret_cast<const float4*>(launch.norms + to.number / 2 * kHidden) +
                             (8 * group + lane_id() % 4 * 2);
-    return {adds ? Eight(at(group)[0], at(group)[32]) : Eight{},
-            Eight(__ldg(weights), __ldg(weights + 1))};
+    return {adds ? Eight(at(group)[0], at(group)[32]) : Eight{}, Eight(__ldg(weights), __ldg(weights + 1))};
   }
 
   // `squares` is what the group before gave, if this is an odd one.

@@ -8,7 +8,6 @@
 #include "common/shapes.cuh"
 #include "common/tile.cuh"
 #include "common/types.cuh"
-#include "common/warp.cuh"
 #include "config.cuh"
 #include "gemm/gguf.cuh"
 #include "gemm/unit.cuh"
@@ -92,13 +91,9 @@ struct Tile {
   INLINE u32 row() const { return row_tile * kRows + thread_id() / 4; }
 };
 
-INLINE u32 type_at(const Launch& launch, u32 matrix) {
-  return uniform(gemm::type_of(__ldg(launch.matrices + matrix)));
-}
-
 // A warp's part of a tile: one or two tiles of 16 outputs, in one matrix.
 struct WarpTile {
-  const u32* places;  // for each round of the first of them, where its units begin, in 16 bytes
+  const u64* places;  // for each round of the first of them, where its units begin on the tapes
   u32 second;         // from there to the second's. It is 0 where that does not exist
   u32 type;
   bool active;  // with `wgmma`, a warp that has no outputs repeats the first for its warpgroup
@@ -110,15 +105,14 @@ struct WarpTile {
     const u32 rounds = (p.units() + kChains - 1) / kChains, matrix = tile.matrix(p) + is_up;
     const bool exists = own < tile.outputs;
     active = kWgmma ? (own & -(4 * width)) < tile.outputs : exists;
-    places =
-        launch.places + (__ldg(launch.places + matrix) + (tile.first + (exists ? own : 0)) / kTile * rounds);
+    places = launch.places +
+             (u32(__ldg(launch.places + matrix)) + (tile.first + (exists ? own : 0)) / kTile * rounds);
     second = width > kTile && own + kTile < tile.outputs ? rounds : 0;
-    type = type_at(launch, matrix);
+    type = gemm::type_of(__ldg(launch.matrices + matrix));
   }
 
   INLINE const u8* unit(const Launch& launch, int nth, u32 unit, u32 unit_bytes) const {
-    return launch.tape +
-           u64(__ldg(places + (nth * second + unit / kChains)) + unit % kChains * (unit_bytes / 16)) * 16;
+    return launch.tape + __ldg(places + (nth * second + unit / kChains)) + unit % kChains * unit_bytes;
   }
 
   // Asks L2 for one whole unit of each of its tiles.

@@ -60,7 +60,7 @@ def wide_buffers(plan: Plan, tokens: int) -> dict[str, int]:
 def wide_bytes(plan: Plan, tokens: int = WIDE_TOKENS) -> int:
     """With the table of the weights' places."""
     rounds = (ceil_div(m.rows, TILE) * ceil_div(m.cols, UNIT_COLS * plan.tuning.warps) for m in plan.matrices)
-    return sum(wide_buffers(plan, tokens).values()) + 4 * (len(plan.matrices) + sum(rounds))
+    return sum(wide_buffers(plan, tokens).values()) + 8 * (len(plan.matrices) + sum(rounds))
 
 
 def _wide_tokens(plan: Plan, capacity: Capacity, spare: int, card: str) -> int:

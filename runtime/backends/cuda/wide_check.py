@@ -45,6 +45,8 @@ class WideCheck:
                 costs = wide_trials.costs(self._steps.plan, seconds, self._estimate.tokens)
                 if not best or _full_layer(costs) < (1 - GAIN) * _full_layer(best[1]):
                     best = build, costs
+                if not self._proves():
+                    break
             elif not best:
                 if required:
                     raise MonokernelError(
@@ -57,11 +59,14 @@ class WideCheck:
         cubins = (binary.cubin for binary in (*self._steps.binaries, build.binary))
         return digest(json.dumps([*wide_trials.CUTS, self._estimate.tokens]).encode(), *cubins)
 
+    def _proves(self) -> bool:
+        """Not if the model's own numbers are not finite. Then nothing is stored, and the first build runs."""
+        return self._expected is None or bool(np.isfinite(self._expected).all())
+
     def _cause(self, verdict: Verdict, key: str) -> str:
         return f"{verdict.failure} Delete {self._verdicts.path(key)} to check it again."
 
     def _check(self, build: WideBuild, key: str, *, quietly: bool) -> Verdict:
-        """Stores its verdict, unless the model's own numbers are not finite, which proves nothing."""
         name = NAME + " with wgmma" * build.wgmma
         try:
             verdict = Verdict(seconds=tuple(self._run(build, f"Checking {name.lower()} on this card")))
@@ -73,7 +78,7 @@ class WideCheck:
                 raise first_use.ruin(
                     f"{name} faulted in its", failure, self._verdicts.store(key, verdict), "do without it"
                 ) from failure
-        if self._expected is None or np.isfinite(self._expected).all():
+        if self._proves():
             self._verdicts.store(key, verdict)
         return verdict
 
@@ -85,9 +90,7 @@ class WideCheck:
             with closing(device), first_use.faults_as_failures(gpu), progress(label):
                 if self._expected is None:
                     self._expected = wide_trials.stepwise_logits(device)
-                if np.isfinite(self._expected).all() and (
-                    found := wide_trials.difference(device, self._expected)
-                ):
+                if self._proves() and (found := wide_trials.difference(device, self._expected)):
                     raise first_use.CheckFailure(found)
                 return wide_trials.time_both(device)
 

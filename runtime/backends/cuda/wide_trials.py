@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from statistics import median
 from time import perf_counter
 from typing import NamedTuple
 
@@ -24,8 +25,8 @@ CUTS = {
     "large tiles": Forced(TILE_SIZES[0]),
     "small tiles and spread attention": Forced(TILE_SIZES[-1], parts=3, round_heads=4),
 }
-#: The page that stays zero.
-_BLANK = 2
+#: The rows of a new prompt and of the end of a long one, which fill a tile. And a page of zeros.
+_NEW, _LATE, _BLANK = 8, WIDE_TILE - 8, 3
 #: No timing takes much longer than this, unless its first run does.
 _TIMING_SECONDS = 0.03
 #: Layers in a timed slice: enough to dwarf the launch.
@@ -42,26 +43,33 @@ class Seconds(NamedTuple):
 
 
 def capacity_for(plan: Plan, wide: Wide | None = None) -> Capacity:
-    return replace(trials.capacity_for(plan), pages=_BLANK + 1, wide=wide)
+    return replace(trials.capacity_for(plan), slots=3, pages=_BLANK + 1, wide=wide)
 
 
 def _spans(device: Executor) -> list[Span]:
-    """A new prompt, and the end of a long one whose context is that page and a blank one, over and over."""
-    context = (
-        np.random.default_rng(0).choice([0, _BLANK], device.capacity.max_context // PAGE_SIZE - 1).tolist()
+    """The long prompt's context is the new one's page and one of zeros, over and over."""
+    count = device.capacity.max_context // PAGE_SIZE - 2
+    device.map_pages(0, 0, [0])
+    device.map_pages(1, 0, [*np.random.default_rng(0).choice([0, _BLANK], count).tolist(), 1, 2])
+    for page in range(_BLANK):
+        device.copy_page(_BLANK, page)
+    late = trials.some_tokens(device, 1, _LATE)
+    return [Span(0, 0, trials.some_tokens(device, 0, _NEW)), Span(1, count * PAGE_SIZE, late)]
+
+
+def _padded(device: Executor, tiles: int, spans: list[Span], layers: range) -> Slice:
+    """After that many tiles of a dropped span, which needs no pages and goes through every product."""
+    if not tiles:
+        return Slice(spans, layers, scored=True)
+    return Slice(
+        [Span(2, 0, trials.some_tokens(device, 0, tiles * WIDE_TILE)), *spans], layers, frozenset({0}), True
     )
-    for slot, pages in enumerate(([0], [*context, 1])):
-        device.map_pages(slot, 0, pages)
-        device.copy_page(_BLANK, slot)
-    starts = (0, len(context) * PAGE_SIZE)
-    return [
-        Span(slot, at, trials.some_tokens(device, at + slot, PAGE_SIZE)) for slot, at in enumerate(starts)
-    ]
 
 
 def stepwise_logits(device: Executor) -> NDArray[np.float32]:
-    rows = [row for span in _spans(device) for row in span.rows()]
-    return np.concatenate([device.score(rows[at : at + MAX_ROWS]) for at in range(0, len(rows), MAX_ROWS)])
+    new, late = (span.rows() for span in _spans(device))
+    steps = [new, *(late[at : at + MAX_ROWS] for at in range(0, _LATE, MAX_ROWS))]
+    return np.concatenate([device.score(rows) for rows in steps])
 
 
 def difference(device: Executor, stepwise: NDArray[np.float32]) -> str | None:
@@ -74,41 +82,46 @@ def difference(device: Executor, stepwise: NDArray[np.float32]) -> str | None:
 
 def _wide_logits(device: Executor, cut: Forced) -> NDArray[np.float32]:
     assert device.wide
-    spans, layers, device.wide.forced = _spans(device), device.plan.config.n_layers, cut
+    plan, spans, device.wide.forced = device.plan, _spans(device), cut
+    # Enough that blocks have several tiles of Q, K and V, whose epilogues and copies overlap.
+    tiles = min(
+        plan.blocks * cut.tile_size // sum(m.rows for m in plan.projections[0].matrices),
+        device.wide.tokens // WIDE_TILE - 1,
+    )
+    layers = plan.config.n_layers
     for part in filter(None, (range(layers // 2), range(layers // 2, layers))):
-        device.prefill_wide(Slice(spans, part, scored=True)).close()
-    logits, device.wide.forced = device.score_wide(0, 2 * PAGE_SIZE), None
+        device.prefill_wide(_padded(device, tiles, spans, part)).close()
+    logits, device.wide.forced = device.score_wide(tiles * WIDE_TILE, WIDE_TILE), None
     return logits
 
 
 def time_both(device: Executor) -> Seconds:
     assert device.wide
-    prompt = _spans(device)[0]
+    device.map_pages(0, 0, [0, 1])
+    prompt = Span(0, 0, trials.some_tokens(device, 0, WIDE_TILE))
     layers = range(min(_TIMED_LAYERS, device.plan.config.n_layers))
 
-    def best(launch: Callable[[], object]) -> float:
+    def timed(launch: Callable[[], object]) -> float:
+        """From the launch's return, since in use the host prepares a launch while the one before it runs."""
         times: list[float] = []
         while len(times) < 5 and sum(times) < _TIMING_SECONDS:
             device.gpu.synchronize()
-            began = perf_counter()
             launch()
+            began = perf_counter()
             device.gpu.synchronize()
             times.append(perf_counter() - began)
-        return min(times)
+        return median(times)
 
-    def layer(tokens: int) -> float:
-        """A span that was dropped needs no pages, and goes through every product all the same."""
-        spans = [prompt, Span(1, 0, trials.some_tokens(device, 0, tokens - len(prompt.tokens)))]
-        return best(lambda: device.prefill_wide(Slice(spans, layers, frozenset({1}), scored=True))) / len(
-            layers
-        )
+    def layer(tiles: int) -> float:
+        work = _padded(device, tiles - 1, [prompt], layers)
+        return timed(lambda: device.prefill_wide(work)) / len(layers)
 
-    decode = best(lambda: device.decode([Row(0, 0, 0, Sampling())]))
-    prefill = best(lambda: device.prefill([Span(0, 0, prompt.tokens[:MAX_ROWS])]))
-    tile = layer(WIDE_TILE)
+    decode = timed(lambda: device.decode([Row(0, 0, 0, Sampling())]))
+    prefill = timed(lambda: device.prefill([Span(0, 0, prompt.tokens[:MAX_ROWS])]))
+    tile = layer(1)
     tiles = min(device.wide.tokens // WIDE_TILE, max(2, int(_TIMING_SECONDS / (tile * len(layers)))))
     # A small model's tiles may all run at once, and then a token's cost is lost in the noise.
-    more = (layer(tiles * WIDE_TILE) - tile) / (tiles - 1) if tiles > 1 else tile
+    more = (layer(tiles) - tile) / (tiles - 1) if tiles > 1 else tile
     return Seconds(decode, prefill, tile, min(max(more, tile / 100), tile) / WIDE_TILE)
 
 
