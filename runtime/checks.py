@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import reprlib
 from numbers import Integral, Real
-from typing import Any
 
 from monokernel.errors import MonokernelError
 
@@ -28,9 +27,3 @@ def choice(name: str, value: object, *allowed: str) -> str:
     if isinstance(value, str) and value in allowed:
         return value
     raise MonokernelError(f"{name} must be {' or '.join(map(repr, allowed))}, not {reprlib.repr(value)}.")
-
-
-def token_ids(tokens: list[Any], vocab: int) -> list[int]:
-    if set(map(type, tokens)) == {int} and min(distinct := set(tokens)) >= 0 and max(distinct) < vocab:
-        return tokens
-    return [integer(f"The token id at index {i}", t, 0, vocab - 1) for i, t in enumerate(tokens)]

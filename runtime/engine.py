@@ -6,7 +6,7 @@ import asyncio
 import os
 import reprlib
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
@@ -33,7 +33,7 @@ from monokernel.runtime.pump import Pump
 from monokernel.runtime.reply import Reply
 from monokernel.runtime.scheduler.pages import pages_for
 from monokernel.runtime.scheduler.runner import Runner, Stats
-from monokernel.runtime.scoring import Scoring
+from monokernel.runtime.scoring import Consumer, Scoring
 from monokernel.runtime.stops import StopFilter
 
 DEFAULT_CONTEXT = 8192
@@ -227,15 +227,9 @@ class Engine:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _score(
-        self, tokens: list[int], start: int, store: Callable[[int, NDArray[np.float32]], None]
-    ) -> None:
+    def _score(self, tokens: Sequence[int], start: int, store: Consumer) -> None:
         self._check_open()
-        scoring = Scoring(tokens, start, store)
-        self._runner.submit(scoring)
-        self._runner.wait(scoring)
-        if scoring.error:
-            raise scoring.error
+        Scoring(tokens, start).run(self._runner, store)
 
     def _prepare(
         self,
@@ -263,9 +257,13 @@ class Engine:
         return self._reply_to(tokens, params, parser, prediction)
 
     def _reply_to(
-        self, tokens: list[int], params: SamplingParams | None, parser: ReplyParser | None, prediction: object
+        self,
+        tokens: Sequence[int],
+        params: SamplingParams | None,
+        parser: ReplyParser | None,
+        prediction: object,
     ) -> Reply:
-        """A reply to checked tokens, not yet queued. It takes the list over."""
+        """A reply to checked tokens, not yet queued."""
         if params is None:
             params = SamplingParams()
         elif not isinstance(params, SamplingParams):

@@ -77,7 +77,7 @@ class Generation:
         decode_s = reply.finished_at - first_token_at
         return Completion(
             text=whole.text,
-            token_ids=reply.tokens[reply.prompt_tokens :],
+            token_ids=reply.tokens[reply.prompt_tokens :].tolist(),
             reasoning=whole.reasoning,
             tool_calls=deepcopy(whole.tool_calls),  # A session has yet to record the originals.
             logprobs=whole.logprobs if scored else None,

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from monokernel.errors import MonokernelError, PromptTooLongError
 from monokernel.loader.model import Model
-from monokernel.runtime import checks
+from monokernel.runtime.ids import checked_ids
 
 TokenIds = Sequence[int] | NDArray[np.integer]
 Messages = Sequence[Mapping[str, Any]]
@@ -31,32 +31,32 @@ class Prompts:
         self._model = model
         self._max_context = max_context
 
-    def of_messages(self, messages: Messages, **template_options: Any) -> list[int]:
+    def of_messages(self, messages: Messages, **template_options: Any) -> Sequence[int]:
         self.refuse_huge_message(messages)
         return self.of_valid_ids(self._model.template.encode(messages, **template_options))
 
-    def of_text(self, text: str) -> list[int]:
+    def of_text(self, text: str) -> Sequence[int]:
         self.refuse_huge(text)
         return self.of_valid_ids(self._model.tokenizer.encode_prompt(text))
 
-    def of_ids(self, ids: object) -> list[int]:
+    def of_ids(self, ids: object) -> Sequence[int]:
         return self.of_valid_ids(self.checked(ids))
 
-    def of_valid_ids(self, ids: Sequence[int]) -> list[int]:
+    def of_valid_ids(self, ids: Sequence[int]) -> Sequence[int]:
         """For ids that are known to be in the vocabulary. Checking a long context takes milliseconds."""
         if not ids:
             raise MonokernelError("The prompt is empty, and the model needs at least one token to go on.")
         self._check_size(ids, _PROMPT)
-        return list(ids)
+        return ids
 
     def prediction(self, prediction: object) -> list[int]:
         if isinstance(prediction, str):
             self.refuse_huge(prediction, "The prediction")
             prediction = self._model.tokenizer.encode(prediction)
-        return [] if prediction is None else self.checked(prediction, "The prediction")
+        return [] if prediction is None else list(self.checked(prediction, "The prediction"))
 
-    def checked(self, ids: object, what: str = _PROMPT) -> list[int]:
-        """A new list of the ids, which may be none."""
+    def checked(self, ids: object, what: str = _PROMPT) -> Sequence[int]:
+        """A copy of the ids, which may be none."""
         if isinstance(ids, np.ndarray):
             ids = ids.tolist()
         if not isinstance(ids, Iterable) or isinstance(ids, str | bytes | Mapping):
@@ -65,7 +65,7 @@ class Prompts:
             raise MonokernelError(f"{what} must be {kinds}, not {reprlib.repr(ids)}.{others}")
         tokens, vocab = list(ids), self._model.outline.config.vocab
         self._check_size(tokens, what)
-        return checks.token_ids(tokens, vocab)
+        return checked_ids(tokens, vocab)
 
     def refuse_huge(self, text: object, what: str = _PROMPT) -> None:
         """Spare the caller the wait for megabytes to be tokenized when no tokenization of them could fit."""

@@ -59,7 +59,8 @@ class Pump:
                 reply.error = error
 
     def _due(self) -> list[asyncio.Future[None]]:
-        waiters = self._waiters.copy().items()
+        """Readers whose reply is over come last, since they go on to other work, such as their next turn."""
+        waiters = sorted(self._waiters.copy().items(), key=lambda waiter: waiter[1][0].done)
         return [future for future, (reply, chunks) in waiters if reply.done or len(reply.chunks) >= chunks]
 
     def _wake(self, futures: list[asyncio.Future[None]]) -> None:

@@ -9,6 +9,7 @@ from typing import Protocol
 from monokernel.runtime.backends.interface import NON_FINITE, Detail, Sampling
 from monokernel.runtime.chat.parsers.stream import ReplyParser
 from monokernel.runtime.completion import Chunk, FinishReason
+from monokernel.runtime.ids import packed
 from monokernel.runtime.scheduler.request import Request, non_finite_error
 from monokernel.runtime.stops import StopFilter
 
@@ -24,7 +25,7 @@ class Reply(Request):
 
     def __init__(
         self,
-        prompt: list[int],
+        prompt: Sequence[int],
         sampling: Sampling,
         *,
         max_tokens: int | None,
@@ -34,7 +35,7 @@ class Reply(Request):
         parser: ReplyParser | None = None,
         prediction: Sequence[int] = (),
     ) -> None:
-        super().__init__(prompt, sampling.max_length, sampling, prediction=prediction)
+        super().__init__(packed(prompt), sampling.max_length, sampling, prediction=prediction)
         room = self.limit - len(prompt)
         self._at_limit: FinishReason = "max_tokens" if room == max_tokens else "context_full"
         self.prompt_tokens = len(prompt)

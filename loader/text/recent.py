@@ -19,7 +19,7 @@ class RecentTexts:
     def __init__(self, encode: Callable[[str], list[int]], vocab: int) -> None:
         self._encode = encode
         #: One object for each id. An entry then holds only pointers, which are quick to copy and compare.
-        self._numbers = list(range(vocab))
+        self._numbers = tuple(range(vocab))
         #: Each text's ids, and the bytes that the entry counts for.
         self._entries: OrderedDict[str, tuple[tuple[int, ...], int]] = OrderedDict()
         self._bytes = 0

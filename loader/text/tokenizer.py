@@ -53,6 +53,8 @@ class Tokenizer:
             self._swallowing = {token for text, token in vocabulary.markers.items() if text not in exempt}
         self._space = " " if self._words.adds_space else ""
         self._by_word = self._words.by_word
+        #: The bytes of the plain tokens that have been asked for.
+        self._spellings: dict[int, bytes] = {}
         self._recent = RecentTexts(self._words.encode, len(self))
 
     def __len__(self) -> int:
@@ -122,12 +124,14 @@ class Tokenizer:
         A control token adds nothing unless `special` is set. Tags such as `<think>` always show.
         """
         token = self._checked(token)
+        if (known := self._spellings.get(token)) is not None:
+            return known
         text, kind = self.vocabulary.tokens[token], self.vocabulary.types[token]
         if kind == TokenType.USER_DEFINED or text in REPLY_TAGS:
             return text.encode()
         if kind in (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.UNUSED):
             return text.encode() if special else b""
-        return self._words.token_bytes(token)
+        return self._spellings.setdefault(token, self._words.token_bytes(token))
 
     def decode(self, ids: Iterable[int], *, special: bool = False) -> str:
         """The inverse of `encode`: it drops the space that SentencePiece puts before a text."""
@@ -149,7 +153,7 @@ class Tokenizer:
 
     def _checked(self, token: int) -> int:
         try:
-            if 0 <= (index := operator.index(token)) < len(self):
+            if 0 <= (index := operator.index(token)) < len(self.vocabulary.tokens):
                 return index
         except TypeError:
             pass

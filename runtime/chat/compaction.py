@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import reprlib
+from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 
@@ -18,7 +19,7 @@ _SUMMARY_TOKENS = 512
 @dataclass(frozen=True, slots=True)
 class Compaction:
     #: The turns that stay, each with its reply's tokens.
-    kept: list[tuple[Turn, tuple[int, ...]]]
+    kept: list[tuple[Turn, Sequence[int]]]
     dropped: int
     #: The transcript up to the last turns.
     old: Transcript

@@ -11,6 +11,7 @@ from monokernel.loader.model import Model
 from monokernel.loader.text.messages import normalise_args, normalise_messages, normalise_tools
 from monokernel.runtime import checks
 from monokernel.runtime.chat.transcript import Transcript, Turn
+from monokernel.runtime.ids import checked_ids
 from monokernel.runtime.validation import Strict, explain
 
 
@@ -39,7 +40,7 @@ def transcript_of(fields: dict[str, Any], model: Model) -> Transcript:
         saved = _Session.model_validate(fields)
     except ValidationError as errors:
         raise MonokernelError(explain(errors.errors()[0])) from None
-    tokens = tuple(checks.token_ids(saved.tokens, model.outline.config.vocab))
+    tokens = checked_ids(saved.tokens, model.outline.config.vocab)
     turns: list[Turn] = []
     reached = 0
     for turn in saved.turns:

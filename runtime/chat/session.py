@@ -70,7 +70,7 @@ class Session:
     @property
     def tokens(self) -> list[int]:
         """Everything that the model has been given or has said, but for a reply in progress and its turn."""
-        return list(self._read()[0].tokens)
+        return self._read()[0].tokens.tolist()
 
     @property
     def messages(self) -> list[dict[str, Any]]:

@@ -32,7 +32,7 @@ def save(transcript: Transcript, path: str | os.PathLike[str]) -> None:
         "template_args": transcript.template_args,
         "turns": [dataclasses.asdict(turn) for turn in transcript.turns],
         "loose_from": transcript.loose_from,
-        "tokens": transcript.tokens,
+        "tokens": transcript.tokens.tolist(),
     }
     # Backslashreplace spells a lone surrogate, as in an undecodable file name, just as JSON does.
     data = (json.dumps(fields, ensure_ascii=False) + "\n").encode(errors="backslashreplace")

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import json
 import reprlib
+from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from monokernel.errors import MonokernelError
@@ -13,6 +14,7 @@ from monokernel.loader.model import Model
 from monokernel.loader.text.messages import check_think, normalise_args, normalise_messages, normalise_tools
 from monokernel.runtime.chat.parsers.stream import PROMPT_END, ReplyParser
 from monokernel.runtime.completion import Chunk, assistant_message
+from monokernel.runtime.ids import packed
 from monokernel.runtime.prompts import Messages, Tools
 
 Message = dict[str, Any]
@@ -44,7 +46,8 @@ class Transcript:
     tools: list[dict[str, Any]] | None
     think: bool | None
     template_args: dict[str, Any]
-    tokens: tuple[int, ...] = ()
+    #: Never changed in place.
+    tokens: array[int] = field(default_factory=packed)
     turns: tuple[Turn, ...] = ()
     #: Where tokens begin that belong to no turn: raw ones, or what a rewind left of a turn's messages.
     loose_from: int | None = None
@@ -90,7 +93,7 @@ class Transcript:
             added = template.encode(self._head + given, **options)
         start, empty = len(self.tokens), assistant_message("", "", [])
         turn = Turn(_copy(given), think, start, start + len(added), empty)
-        return replace(self, tokens=self.tokens + tuple(added), turns=(*self.turns, turn))
+        return replace(self, tokens=self.tokens + packed(added), turns=(*self.turns, turn))
 
     def extend(self, ids: Sequence[int], reply: Message | None = None) -> Transcript:
         """Add tokens, which lengthen the last reply if there is one. `reply` is what it then says."""
@@ -98,7 +101,7 @@ class Transcript:
             return self
         if not self.tokens and (self.system is not None or self.tools):
             ids = [*self._rendered_head(), *ids]
-        longer = replace(self, tokens=self.tokens + tuple(ids))
+        longer = replace(self, tokens=self.tokens + packed(ids))
         if self.turns and self.loose_from is None:
             return longer._with_reply(reply)
         return replace(longer, loose_from=self.loose_from or 0)
@@ -112,7 +115,7 @@ class Transcript:
         shorter = replace(shorter, loose_from=None)
         return shorter._with_reply(None) if length < end else shorter
 
-    def kept_by_compaction(self, keep_last: int) -> list[tuple[Turn, tuple[int, ...]]]:
+    def kept_by_compaction(self, keep_last: int) -> list[tuple[Turn, Sequence[int]]]:
         """The last turns, each with its reply's tokens, after any call that the first one answers."""
         self._check_whole()
         first = max(len(self.turns) - keep_last, 0)
@@ -126,7 +129,7 @@ class Transcript:
 
     def rebuilt(self, kept: Sequence[tuple[Turn, Sequence[int]]], summary: str | None) -> Transcript:
         """Start afresh with these turns. The template places the system text and the tools anew."""
-        result = replace(self, system=self._system_text, tokens=(), turns=())
+        result = replace(self, system=self._system_text, tokens=packed(), turns=())
         if summary:
             result = result.ask([{"role": "user", "content": SUMMARY_REQUEST}], self.think)
             ids = result._end_of_reasoning() + self.model.tokenizer.encode(summary)
@@ -166,14 +169,14 @@ class Transcript:
             return self.turns[index + 1].start
         return len(self.tokens) if self.loose_from is None else self.loose_from
 
-    def _reply_tokens(self, index: int) -> tuple[int, ...]:
+    def _reply_tokens(self, index: int) -> Sequence[int]:
         return self.tokens[self.turns[index].reply_start : self._end_of(index)]
 
     def _parse_last_reply(self) -> tuple[Chunk, str]:
         """The reply, and the text that would close a think block that it leaves open."""
-        start, stream = self.turns[-1].reply_start, self.model.tokenizer.stream()
-        text = "".join(map(stream.push, self.tokens[start:]))
-        parser, chunk = self.parser(start), Chunk(text + stream.flush(), [])
+        start = self.turns[-1].reply_start
+        data = b"".join(map(self.model.tokenizer.token_bytes, self.tokens[start:]))
+        parser, chunk = self.parser(start), Chunk(data.decode(errors="replace"), [])
         parser.sort(chunk, last=True)
         return chunk, parser.think_ending
 

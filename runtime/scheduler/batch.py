@@ -94,7 +94,14 @@ class WideScore:
     count: int
 
 
-Batch = Prefill | Decode | Score | WidePrefill | WideScore
+@dataclass(slots=True)
+class Pause:
+    """No launch: every request is paused, or waits for one that is."""
+
+    setup: Setup
+
+
+Batch = Prefill | Decode | Score | WidePrefill | WideScore | Pause
 
 
 def share(prompts: dict[Request, int], free: int) -> dict[Request, int]:

@@ -39,18 +39,22 @@ class PagePool:
 
     def retain(self, pages: Iterable[int]) -> None:
         """Add a reference to pages that are in use."""
+        references = self._references
         for page in pages:
-            self._require_held(page)
-            self._references[page] += 1
+            if not references[page]:
+                raise _not_held(page)
+            references[page] += 1
 
     def release(self, pages: list[int]) -> None:
         """Drop a reference to each page, and free those that are left with none."""
+        references = self._references
         for page in reversed(pages):
-            self._require_held(page)
-            self._references[page] -= 1
-            if not self._references[page]:
+            if not references[page]:
+                raise _not_held(page)
+            references[page] -= 1
+            if not references[page]:
                 self._free.append(page)
 
-    def _require_held(self, page: int) -> None:
-        if not self._references[page]:
-            raise ValueError(f"page {page} is free")
+
+def _not_held(page: int) -> ValueError:
+    return ValueError(f"page {page} is free")

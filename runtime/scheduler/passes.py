@@ -34,6 +34,12 @@ class Passes:
         self._slice = Slice((), range(0))
         self._layer_seconds = 0.0
 
+    @property
+    def paused(self) -> bool:
+        """Whether the next launch would make logits for a request that is paused."""
+        scoring = bool(self.members) and self._slice.layers.stop == self._wide.layers
+        return scoring and next(iter(self.members)).paused
+
     def queued(self, requests: Iterable[Request]) -> dict[Request, int]:
         """Those that wait for the next pass, each with its number of tokens that need not sample.
 

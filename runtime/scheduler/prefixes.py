@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from array import array
 from bisect import bisect_left, insort
 from collections import OrderedDict
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from monokernel.limits import PAGE_SIZE
@@ -13,8 +13,8 @@ from monokernel.runtime.scheduler.pages import PagePool, pages_for
 _ROOT = -1
 
 
-def common_length(a: Sequence[int], b: Sequence[int]) -> int:
-    """How many first tokens two lists, or two tuples, have in common."""
+def common_length(a: array[int], b: array[int]) -> int:
+    """How many first tokens the two have in common."""
     length, end = 0, min(len(a), len(b))
     for stride in (256, 16, 1):
         while length + stride <= end and a[length : length + stride] == b[length : length + stride]:
@@ -25,7 +25,7 @@ def common_length(a: Sequence[int], b: Sequence[int]) -> int:
 class Entry(NamedTuple):
     """A page, and the tokens whose KV is valid in it. Entries sort by their tokens."""
 
-    tokens: tuple[int, ...]
+    tokens: array[int]
     page: int
     parent: int
 
@@ -62,13 +62,14 @@ class PrefixCache:
         """The most pages that `allocate` can give."""
         return self.pool.available + len(self._idle)
 
-    def match(self, tokens: Sequence[int]) -> Match:
+    def match(self, tokens: array[int]) -> Match:
         """The longest cached prefix. The caller becomes a holder of its full pages."""
         pages: list[int] = []
         page = _ROOT
-        for content in zip(*[iter(tokens)] * PAGE_SIZE, strict=False):
+        for end in range(PAGE_SIZE, len(tokens) + 1, PAGE_SIZE):
             if not (children := self._children.get(page)):
                 break
+            content = tokens[end - PAGE_SIZE : end]
             # Most pages have one child, and a long history has thousands of pages.
             entry = children[0] if len(children) == 1 else self._closest(page, content)[0]
             if entry is None or entry.tokens != content:
@@ -98,7 +99,7 @@ class PrefixCache:
             pages += self.pool.allocate(1)
         return pages
 
-    def record(self, pages: list[int], tokens: Sequence[int], start: int, end: int) -> int:
+    def record(self, pages: list[int], tokens: array[int], start: int, end: int) -> int:
         """Enter a holder's evaluated positions up to `end`. Those before `start` have been entered.
 
         A full page that the tree already has is exchanged for the tree's, in `pages`. Returns how many of
@@ -107,7 +108,7 @@ class PrefixCache:
         unchanged = len(pages)
         for index in range(start // PAGE_SIZE, pages_for(end)):
             page, parent = pages[index], pages[index - 1] if index else _ROOT
-            content = tuple(tokens[index * PAGE_SIZE : min(end, (index + 1) * PAGE_SIZE)])
+            content = tokens[index * PAGE_SIZE : min(end, (index + 1) * PAGE_SIZE)]
             if page in self._entries:
                 self._forget(page)
             twin, length = self._closest(parent, content)
@@ -128,9 +129,9 @@ class PrefixCache:
             if page in self._entries and self.pool.references(page) == 1:
                 self._idle[page] = None
 
-    def _closest(self, parent: int, tokens: Sequence[int]) -> tuple[Entry | None, int]:
+    def _closest(self, parent: int, wanted: array[int]) -> tuple[Entry | None, int]:
         """The child that starts with the most of these tokens, and with how many."""
-        children, wanted = self._children.get(parent, []), tuple(tokens)
+        children = self._children.get(parent, [])
         index = bisect_left(children, (wanted,))
         best, most = None, 0
         for entry in reversed(children[max(index - 1, 0) : index + 1]):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from time import perf_counter
@@ -21,7 +22,7 @@ class Request:
     thread that drives the runner changes a request, `cancelled` aside.
     """
 
-    tokens: list[int]
+    tokens: array[int]
     #: The length to which `tokens` may grow.
     limit: int
     #: None for a request that wants logits instead of new tokens.
@@ -54,6 +55,11 @@ class Request:
     def reusable(self) -> int:
         """How many first positions need only their KV, from the cache or a prefill. The next needs logits."""
         return len(self.tokens) - 1 if self.sampling else self.score_from
+
+    @property
+    def paused(self) -> bool:
+        """Whether its next logits must wait, since its caller has yet to take the last."""
+        return False
 
     def samples_within(self, count: int) -> bool:
         """Whether its next `count` rows end in the one that samples."""

@@ -7,16 +7,19 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from time import perf_counter
+from time import perf_counter, sleep
 
 import numpy as np
 from numpy.typing import NDArray
 
 from monokernel.errors import MonokernelError
 from monokernel.runtime.backends.interface import NON_FINITE, Burst, Device
-from monokernel.runtime.scheduler.batch import Decode, Prefill, Score, Setup, WidePrefill, WideScore
+from monokernel.runtime.scheduler.batch import Decode, Pause, Prefill, Score, Setup, WidePrefill, WideScore
 from monokernel.runtime.scheduler.request import Request
 from monokernel.runtime.scheduler.scheduler import Scheduler
+
+#: How often a waiter with nothing to launch looks whether another thread has taken its logits.
+_PAUSE_SECONDS = 0.0005
 
 
 @dataclass(frozen=True, slots=True)
@@ -180,6 +183,11 @@ class Runner:
                 return self._deliver(batch.request, self._device.score(batch.rows))
             case WideScore():
                 return self._deliver(batch.request, self._device.score_wide(batch.first, batch.count))
+            case Pause():
+                self._reading = True
+                sleep(_PAUSE_SECONDS)
+                self._reading = False
+                return None
         self._batch, self._steps_read = batch, 0
         if self._inbox or self.closed:  # Whoever arrived just now found no burst to stop.
             self._stop_burst()

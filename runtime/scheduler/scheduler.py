@@ -6,7 +6,7 @@ from collections import deque
 
 from monokernel.limits import MAX_BURST, MAX_DRAFT, PAGE_SIZE
 from monokernel.runtime.backends.interface import Capacity, PageRun
-from monokernel.runtime.scheduler.batch import Batch, Decode, Prefill, Score, Setup, share
+from monokernel.runtime.scheduler.batch import Batch, Decode, Pause, Prefill, Score, Setup, share
 from monokernel.runtime.scheduler.pages import pages_for
 from monokernel.runtime.scheduler.passes import passes_for
 from monokernel.runtime.scheduler.prefixes import PrefixCache, common_length
@@ -76,7 +76,8 @@ class Scheduler:
 
     def plan(self) -> Batch | None:
         """The work of the next launch, or None if there is no request. No launch may be in flight."""
-        if (passes := self._passes) and passes.members and self._turn.slice_is_next(newcomers=self._admits()):
+        passes, slice_is_next = self._passes, self._turn.slice_is_next(newcomers=self._admits())
+        if passes and passes.members and slice_is_next and not passes.paused:
             # The device idles meanwhile, so slots and pages wait for the next step, which is planned in time.
             self._turn = Turn.SLICE
             return passes.advance(Setup(), alone=False)
@@ -153,7 +154,9 @@ class Scheduler:
     def _join(self, request: Request, setup: Setup) -> None:
         """Give a newcomer its longest cached prefix, and pages for the rest of its tokens."""
         for other in self.running:
-            self._record(other)
+            # Few go on as the newcomer does from the first position that the cache has not been told of.
+            if other.tokens[(at := other.recorded) : at + 1] == request.tokens[at : at + 1]:
+                self._record(other)
         length, request.pages, rest = self.cache.match(request.tokens[: request.reusable])
         # Without a page to spare for each elder, the newcomer would soon be put back.
         elders = self.running[: self.running.index(request)]
@@ -173,6 +176,8 @@ class Scheduler:
 
     def _grow(self, request: Request) -> None:
         """Get the pages that the request's tokens need, and its share of those that a burst could use."""
+        if len(request.pages) * PAGE_SIZE >= min(self._reach(request, 0), request.limit):
+            return
         if self._make_room(request) and (count := max(self._lacks(request), self._wanted(request))):
             request.pages += self.cache.allocate(count)
 
@@ -225,7 +230,7 @@ class Scheduler:
             queued, newcomers = passes.queued(joined), bool(setup.joining) or self._admits()
             if pass_waits := bool(queued or passes.members):
                 stepping = [r for r in joined if r not in queued and r not in passes.members]
-                if not stepping or self._turn.slice_is_next(newcomers=newcomers):
+                if not passes.paused and (not stepping or self._turn.slice_is_next(newcomers=newcomers)):
                     if not passes.members:
                         passes.begin(queued, self._capacity.rows - len(stepping))
                     self._turn = Turn.SLICE if stepping else Turn.SLICE_ALONE
@@ -238,7 +243,10 @@ class Scheduler:
         pending = {
             request: (len(request.tokens) if request.sampling else request.score_from) - request.evaluated
             for request in requests
+            if not request.paused
         }
+        if not pending:
+            return Pause(setup)
         rows = self._capacity.rows
         scoring = [request for request, count in pending.items() if count <= 0]
         self._scored_last = bool(scoring) and (not self._scored_last or len(scoring) == len(pending))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import gc
 import signal
 import socket
 import sys
@@ -43,6 +44,7 @@ def serve(engine: Engine, listener: socket.socket, config: ServerConfig) -> None
         engine.generate([{"role": "user", "content": "Hi"}], SamplingParams(max_tokens=0))
     sys.setswitchinterval(_SWITCH_SECONDS)
     server = _Server(Service(engine, config), config.drain_seconds)
+    gc.freeze()  # A full collection would stop every stream to walk the modules and the vocabulary.
     # After draining, uvicorn raises the signal again, and the default handler would skip all clean-up.
     signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
 

@@ -10,6 +10,7 @@ from monokernel.limits import MAX_BURST, MAX_DRAFT, PAGE_SIZE, WIDE_TILE
 from monokernel.runtime.backends.interface import NON_FINITE, Capacity, Detail, Logprobs, Row, Sampling, Wide
 from monokernel.runtime.reply import Reply
 from monokernel.runtime.scheduler.pages import pages_for
+from monokernel.runtime.scoring import Scoring
 
 VOCAB = 251
 #: Beside steps a slice has one layer of a full pass, or two of a short one. Alone it has three, or all.
@@ -321,5 +322,26 @@ def reply_to(
     )
 
 
+class Picks(Scoring):
+    """Keeps each position with its likeliest token. If it is `eager`, it reads every piece at once."""
+
+    def __init__(self, tokens, start, eager=True):
+        super().__init__(tokens, start)
+        self.picks, self._eager = [], eager
+        self.expected = [(at, next_token(tokens[: at + 1])) for at in range(start, len(tokens))]
+
+    def take_logits(self, logits):
+        assert not self.paused, "an unread piece was lost"
+        super().take_logits(logits)
+        if self._eager:
+            self.read(self.keep)
+
+    def keep(self, position, logits):
+        self.picks += enumerate(logits.argmax(1), position)
+
+    def right(self):
+        return self.picks == self.expected
+
+
 def said(job):
-    return job.tokens[job.prompt_tokens :]
+    return job.tokens[job.prompt_tokens :].tolist()

@@ -12,8 +12,7 @@ from monokernel.runtime.scheduler.batch import Decode, WidePrefill
 from monokernel.runtime.scheduler.request import Request
 from monokernel.runtime.scheduler.runner import Runner
 from monokernel.runtime.scheduler.scheduler import Scheduler
-from monokernel.runtime.scoring import Scoring
-from tests.runtime.fakes import WIDE, ChecksumDevice, continuation, next_token, reply_to, said
+from tests.runtime.fakes import WIDE, ChecksumDevice, Picks, continuation, next_token, reply_to, said
 from tests.runtime.scheduler.test_runner import wait_for_tokens
 from tests.runtime.scheduler.test_scheduler import finish, request, text
 
@@ -208,16 +207,9 @@ def test_a_newcomer_that_arrives_in_the_last_slice_does_not_wait_for_a_burst():
     assert len(prompt.chunks) == 3
 
 
-def scoring(tokens, start):
-    picks = {}
-    job = Scoring(tokens, start, lambda at, logits: picks.update(enumerate(logits.argmax(1), at)))
-    job.right = lambda: picks == {at: next_token(tokens[: at + 1]) for at in range(start, len(tokens))}
-    return job
-
-
 def test_logits_come_from_a_pass_a_tile_at_a_time_and_only_where_they_are_wanted():
     device, runner = opened(replace(H100, tokens=192), max_context=512)
-    runner.submit(job := scoring(text(400), 200))
+    runner.submit(job := Picks(text(400), 200))
     runner.wait(job)
     tiles = [("tile", 56), ("tile", 64), ("tile", 64)]
     assert device.kinds == [("slice", 192), ("slice", 192), *tiles, ("score", 16)]
@@ -226,7 +218,7 @@ def test_logits_come_from_a_pass_a_tile_at_a_time_and_only_where_they_are_wanted
 
 def test_tiles_take_turns_with_steps_and_the_next_pass_waits_for_them():
     device, runner = opened(replace(H100, tokens=192, layers=1), max_context=512)
-    first, second, decoder = scoring(text(100), 0), scoring(text(200, 1), 0), reply_to([150], 100)
+    first, second, decoder = Picks(text(100), 0), Picks(text(200, 1), 0), reply_to([150], 100)
     for job in (first, second, decoder):
         runner.submit(job)
     runner.wait(second)
@@ -237,9 +229,55 @@ def test_tiles_take_turns_with_steps_and_the_next_pass_waits_for_them():
     assert set(kinds(device)[::2]) == {"decode"} and first.right() and second.right()
 
 
+@pytest.mark.parametrize("prefill", ["wide", "steps"])
+def test_a_reply_goes_on_while_logits_are_read_and_they_get_one_piece_ahead(prefill):
+    device, runner = opened(replace(H100, tokens=192, layers=1), prefill, max_context=512)
+    job, decoder, pieces = Picks(text(192), 0, eager=False), reply_to([150], 400, max_context=512), []
+
+    def consume(position, logits):
+        job.keep(position, logits)
+        wait_for_tokens(runner, decoder, len(decoder.chunks) + 10)  # This is refused within a turn.
+        pieces.append(sum(kind in ("tile", "score") for kind in kinds(device)))
+
+    runner.submit(decoder)
+    job.run(runner, consume)
+    assert job.right() and pieces == [*range(2, len(pieces) + 1), len(pieces)]
+
+
+def test_a_prompt_waits_without_launches_for_a_pass_whose_logits_are_unread():
+    device, runner = opened(replace(H100, tokens=192, layers=1), max_context=512)
+    runner.submit(job := Picks(text(128), 0, eager=False))
+    runner.wait(job, lambda: job.paused)
+    runner.submit(prompt := reply_to(text(100, 1), 1))
+    for _ in range(8):
+        runner._take_turn()
+    assert device.kinds == [("slice", 128), ("tile", 64)]
+    job.read(job.keep)
+    runner.wait(prompt)
+    job.read(job.keep)
+    assert job.right() and said(prompt) == continuation(text(100, 1), 1)
+
+
+@pytest.mark.parametrize(("column", "kept"), [(slice(None), False), (7, True)])
+def test_any_non_finite_logit_is_an_error_and_a_whole_row_of_them_drops_the_cache(column, kept):
+    device, runner = opened(replace(H100, tokens=192), max_context=512)
+    score = device.score_wide
+
+    def spoiled(first, count):
+        logits = score(first, count)
+        logits[5, column] = float("nan")
+        return logits
+
+    device.score_wide, job = spoiled, Picks(text(192), 0, eager=False)
+    with pytest.raises(MonokernelError, match="position 5 are not finite"):
+        job.run(runner, job.keep)
+    assert finish(runner, reply_to(text(60), 1)) == [59 * kept]
+    assert job.done and not job.picks
+
+
 def test_rows_keep_their_numbers_when_an_earlier_span_is_dropped():
     device, runner = opened(SLOW)
-    leaving, job = reply_to(text(31, 50), 5), scoring(text(60), 10)
+    leaving, job = reply_to(text(31, 50), 5), Picks(text(60), 10)
     device.before_step = lambda: runner.cancel(leaving)
     for each in (leaving, job):
         runner.submit(each)
@@ -293,7 +331,7 @@ def test_a_page_may_be_exchanged_for_its_twin_between_slices():
     finish(runner, reply_to(text(33), 1))
     runner.submit(decoder := reply_to([150], 60))
     wait_for_tokens(runner, decoder, 1)
-    runner.submit(job := scoring(text(80), 0))
+    runner.submit(job := Picks(text(80), 0))
     first_pages = []
     device.before_step = lambda: job.pages and first_pages.append(device._tables[job.slot][0])
     runner.wait(job)

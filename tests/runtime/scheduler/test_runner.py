@@ -10,9 +10,8 @@ from monokernel.limits import MAX_BURST
 from monokernel.runtime.backends.interface import NON_FINITE
 from monokernel.runtime.scheduler.runner import Runner, Stats
 from monokernel.runtime.scheduler.scheduler import LEAD
-from monokernel.runtime.scoring import Scoring
 from monokernel.runtime.stops import StopFilter
-from tests.runtime.fakes import PATHS, ChecksumDevice, continuation, next_token, reply_to, said
+from tests.runtime.fakes import PATHS, ChecksumDevice, Picks, continuation, next_token, reply_to, said
 
 either_pace = pytest.mark.parametrize("runs_ahead", [False, True])
 
@@ -145,17 +144,14 @@ def test_a_device_fault_fails_what_ran_and_spares_what_waited():
 
 
 def test_scoring_shares_the_device_with_a_reply_in_progress():
-    picks = {}
-    score = Scoring(
-        list(range(60)), 21, lambda start, logits: picks.update(enumerate(logits.argmax(1), start))
-    )
+    score = Picks(list(range(60)), 21)
     device, job = ChecksumDevice(), reply_to([5], 50)
     runner = running(device, job)
     wait_for_tokens(runner, job, 2)
     runner.submit(score)
     runner.wait(score)
     runner.wait(job)
-    assert picks == {position: next_token(range(position + 1)) for position in range(21, 60)}
+    assert score.right()
     assert said(job) == continuation([5], 50)
 
 

@@ -6,12 +6,12 @@ import pytest
 
 from monokernel.limits import MAX_BURST, MAX_SLOTS, PAGE_SIZE
 from monokernel.runtime.backends.interface import Capacity, Sampling
+from monokernel.runtime.ids import packed
 from monokernel.runtime.scheduler.batch import Decode
 from monokernel.runtime.scheduler.request import Request
 from monokernel.runtime.scheduler.runner import Runner
 from monokernel.runtime.scheduler.scheduler import Scheduler
-from monokernel.runtime.scoring import Scoring
-from tests.runtime.fakes import ChecksumDevice, continuation, next_token, reply_to, said
+from tests.runtime.fakes import ChecksumDevice, Picks, continuation, reply_to, said
 
 
 def text(length, first=0):
@@ -19,7 +19,7 @@ def text(length, first=0):
 
 
 def request(length, more, first=0):
-    return Request(text(length, first), length + more, Sampling())
+    return Request(packed(text(length, first)), length + more, Sampling())
 
 
 def scheduler_of(*requests, slots=MAX_SLOTS, pages=1000, context=4096):
@@ -70,7 +70,7 @@ def test_the_rows_of_a_step_the_slots_and_the_prefill_chunk_are_three_limits():
     assert device.kinds[:2] == [("prefill", 24), ("prefill", 24)]
 
     device.kinds.clear()
-    runner.submit(scoring := Scoring(text(40, 3), 30, lambda start, logits: None))
+    runner.submit(scoring := Picks(text(40, 3), 30))
     runner.wait(scoring)
     assert device.kinds == [("prefill", 24), ("prefill", 6), ("score", 4), ("score", 4), ("score", 2)]
 
@@ -189,11 +189,10 @@ def test_when_pages_run_out_the_youngest_waits_and_loses_no_token(how):
 def test_scoring_reuses_only_the_positions_that_it_does_not_ask_for():
     _, runner = opened()
     finish(runner, reply_to(text(100), 1))
-    picks = {}
-    score = Scoring(text(100), 40, lambda start, logits: picks.update(enumerate(logits.argmax(1), start)))
+    score = Picks(text(100), 40)
     runner.submit(score)
     runner.wait(score)
-    assert picks == {position: next_token(text(position + 1)) for position in range(40, 100)}
+    assert score.right()
     assert score.cached_tokens == 40
 
 

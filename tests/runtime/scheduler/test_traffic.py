@@ -8,8 +8,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from monokernel.limits import MAX_SLOTS, PAGE_SIZE
 from monokernel.runtime.scheduler.runner import Runner
-from monokernel.runtime.scoring import Scoring
-from tests.runtime.fakes import PATHS, ChecksumDevice, continuation, next_token, reply_to, said
+from tests.runtime.fakes import PATHS, ChecksumDevice, Picks, continuation, reply_to, said
 
 CONTEXT = 4 * PAGE_SIZE
 END_TOKENS = (13, 113, 213)
@@ -69,13 +68,13 @@ class Traffic(RuleBasedStateMachine):
                 expected = expected[: next((i for i, t in enumerate(expected) if t in END_TOKENS), None)]
             self.submit(reply_to(prompt, more, **how), expected)
 
-    @rule(source=st.integers(-3, 3), cut=cuts, novel=st.sampled_from([0, 40]), start=cuts)
-    def score(self, source, cut, novel, start):
-        tokens, picks = self.prompt(source, cut, novel), []
-        start = min(start, len(tokens) - 1)
-        job = Scoring(tokens, start, lambda at, logits: picks.extend(enumerate(logits.argmax(1), at)))
-        job.picks = picks
-        self.submit(job, [(at, next_token(tokens[: at + 1])) for at in range(start, len(tokens))])
+    @rule(
+        source=st.integers(-3, 3), cut=cuts, novel=st.sampled_from([0, 40]), start=cuts, eager=st.booleans()
+    )
+    def score(self, source, cut, novel, start, eager):
+        tokens = self.prompt(source, cut, novel)
+        job = Picks(tokens, min(start, len(tokens) - 1), eager)
+        self.submit(job, job.expected)
 
     @precondition(lambda self: self.expected)
     @rule(index=st.integers(0, 20))
@@ -89,6 +88,9 @@ class Traffic(RuleBasedStateMachine):
         for _ in range(turns):
             self.runner._take_turn()
             self.no_page_or_slot_is_leaked()
+        for job in self.expected:
+            if job.paused:
+                job.read(job.keep)
         for job in [job for job in self.expected if job.done]:
             expected, got = self.expected.pop(job), said(job) if job.sampling else job.picks
             assert got == (expected[: len(got)] if job.cancelled else expected)
