@@ -205,10 +205,9 @@ class Engine:
         result = np.empty(len(tokens))
 
         def store(position: int, logits: NDArray[np.float32]) -> None:
-            targets = slice(position + 1, position + 1 + len(logits))
-            shifted = logits - logits.max(axis=1, keepdims=True)
-            log_total = np.log(np.exp(shifted).sum(axis=1, dtype=np.float64))
-            result[targets] = shifted[range(len(logits)), tokens[targets]] - log_total
+            for target, row in enumerate(logits, position + 1):  # One row stays in the processor's cache.
+                shifted = row - row.max()
+                result[target] = shifted[tokens[target]] - np.log(np.exp(shifted).sum(dtype=np.float64))
 
         if start < len(tokens):
             self._score(tokens[:-1], start - 1, store)

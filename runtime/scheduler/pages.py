@@ -39,22 +39,18 @@ class PagePool:
 
     def retain(self, pages: Iterable[int]) -> None:
         """Add a reference to pages that are in use."""
-        references = self._references
         for page in pages:
-            if not references[page]:
-                raise _not_held(page)
-            references[page] += 1
+            self._require_held(page)
+            self._references[page] += 1
 
     def release(self, pages: list[int]) -> None:
         """Drop a reference to each page, and free those that are left with none."""
-        references = self._references
         for page in reversed(pages):
-            if not references[page]:
-                raise _not_held(page)
-            references[page] -= 1
-            if not references[page]:
+            self._require_held(page)
+            self._references[page] -= 1
+            if not self._references[page]:
                 self._free.append(page)
 
-
-def _not_held(page: int) -> ValueError:
-    return ValueError(f"page {page} is free")
+    def _require_held(self, page: int) -> None:
+        if not self._references[page]:
+            raise ValueError(f"page {page} is free")
