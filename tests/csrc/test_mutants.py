@@ -20,6 +20,7 @@ WIDE_TRIALS = [("--races", "qwen3", "wgmma"), ("--races --arch sm_75 --sms 3", "
 EQUIVALENT = {
     "finished": "The flag only tells the producers to leave, and no data travels with it.",
     "end_prefill_step:sync_block#2": "Nothing reads the index or the epoch before the embedding's barrier.",
+    "multiply_together:wait": "Each group has its own registers in the PTX. The wait lets ptxas reuse them.",
     "rejoin": "It orders nothing, and only tells ptxas that the warps are together again.",
     "block_sum:sync_block#2": "Every caller meets another block barrier before it writes the totals again.",
 }

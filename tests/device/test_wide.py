@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from monokernel import Engine, SamplingParams
+from monokernel.jit.wide import control_struct
 from monokernel.loader.synthetic.shapes import SHAPES
 from monokernel.loader.synthetic.weights import random_weights
 from monokernel.runtime.backends.cuda.cuts import Forced
@@ -14,6 +15,7 @@ from monokernel.runtime.doctor import model as doctor_model
 from tests.device.builds import (
     UNEVEN_CUTS,
     WIDE_CUTS,
+    edited,
     poisoned,
     sharpened,
     weights_of,
@@ -48,6 +50,13 @@ def assert_wide_is_stepwise(open_device, weights, form="default", length=141, kv
         spans = [Span(slot, 3, tokens[3:]), Span(slot + 1, 0, tokens[:short])]
         ours = run_pass(device, spans, cut, slices=index + 1)
         assert_same_bits(ours, np.concatenate([expected[3:], expected[:short]]))
+    return device
+
+
+def huge_inputs(device):
+    """The projections, numbered through the layers, that have had a huge packet."""
+    control = device.gpu.read(int(device.wide._arguments["control"]), (), control_struct(device.plan).dtype)
+    return np.flatnonzero(control["huge"]).tolist()
 
 
 @both_products
@@ -58,14 +67,14 @@ def test_a_pass_has_the_bits_of_steps_with_every_cut(open_device, qwen3, form):
 @both_products
 @pytest.mark.parametrize("size", [1e5, 3e3])
 def test_huge_packets_keep_their_bits(open_device, qwen3, form, size):
-    assert_wide_is_stepwise(open_device, with_residual_of(qwen3, size), form, 30)
+    assert huge_inputs(assert_wide_is_stepwise(open_device, with_residual_of(qwen3, size), form, 30))
 
 
 @slow
 @both_products
 def test_odd_widths_biases_and_every_option_keep_their_bits(open_device, form):
     assert_wide_is_stepwise(open_device, weights_of("qwen2"), form)
-    assert_wide_is_stepwise(open_device, with_huge_inputs(), form, 30)
+    assert 3 in huge_inputs(assert_wide_is_stepwise(open_device, with_huge_inputs(), form, 30))
 
 
 @slow
@@ -75,13 +84,10 @@ def test_every_type_keeps_its_bits_over_several_units(open_device, form):
     config = replace(doctor_model.SHAPE, hidden=512, n_heads=8).config()
     weights = random_weights(config, doctor_model.TYPES)
     assert_wide_is_stepwise(open_device, weights, form, 70)
-    large = tuple(
-        replace(
-            x, vectors={role: v * np.where(np.arange(512) == 300, 1e4, 1) for role, v in x.vectors.items()}
-        )
-        for x in weights.layers
-    )
-    assert_wide_is_stepwise(open_device, replace(weights, layers=large), form, 20)
+    first, second = weights.layers
+    lifted = edited(first, ffn_norm=first.vectors["ffn_norm"] * np.where(np.arange(512) == 300, 1e4, 1))
+    device = assert_wide_is_stepwise(open_device, replace(weights, layers=(lifted, second)), form, 20)
+    assert 3 in huge_inputs(device)  # That of a down projection in Q5_K.
 
 
 @slow
