@@ -23,7 +23,7 @@ run: $(VENV)/.has-base
 
 # The two halves run side by side.
 test: $(VENV)/.has-test
-	$(MAKE) -j2 --output-sync=target test-host test-device SELECT='-m "not slow"'
+	$(MAKE) -j2 --output-sync=target test-host test-device SELECT='-m "not slow and not more_builds"'
 
 test-full: $(VENV)/.has-test $(VENV)/.has-oracles
 	$(MAKE) -j2 --output-sync=target test-host test-device

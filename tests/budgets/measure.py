@@ -136,7 +136,7 @@ def wide_traffic():
         sectors = sum(
             counts["global_sectors_read"]
             for place, counts in report["lines"].items()
-            if "prefill.cu" in place and "unit.cuh" in place
+            if "prefill.cu" in place and "load_streaming" in _functions(place, "prefill.cu")
         )
         reads.append(sectors * _SECTOR_BYTES / (facts["tiles"] * facts["weight_bytes"]))
         conflicts.append(report["kernels"]["prefill"]["shared_bank_conflicts"])

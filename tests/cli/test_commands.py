@@ -128,6 +128,7 @@ def test_convert_writes_the_type_asked_for(cli, refusal, tmp_path):
     assert all(name in cli("convert", "--help").stdout for name in OUTPUT_TYPES)
 
 
+@pytest.mark.more_builds
 def test_compile_writes_a_cubin_and_reports_its_resources(cli_json, tmp_path):
     model = "synthetic:tiny"
     facts = cli_json("compile", "-m", model, "--arch", "sm_75", "-o", tmp_path / "k.cubin", "--json")

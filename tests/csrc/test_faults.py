@@ -5,23 +5,14 @@ import shutil
 import pytest
 
 from monokernel.cache import cache_dir
-from monokernel.loader.synthetic.shapes import Shape
 from tests.csrc.emulate import emulate
-from tests.device.builds import MODELS
-from tests.models import tiny_gguf
 
 
 @pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    """A file with the shapes of a build that other tests compile too.
-
-    It has had its first use, so that every run makes the same calls, and no planted fault becomes a verdict.
-    """
-    shape, types = MODELS["qwen3"]
-    fields = {name: getattr(shape, name) for name in Shape.__slots__}
-    path = tiny_gguf(tmp_path_factory.mktemp("faults") / "tiny.gguf", types=types, **fields)
-    generate("", path).assert_clean()
-    return path
+def model(tiny_model):
+    """After its first use, so that every run makes the same calls, and no planted fault becomes a verdict."""
+    generate("", tiny_model).assert_clean()
+    return tiny_model
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ slow = pytest.mark.slow
     [
         ("default", 1),
         pytest.param("default", 2, marks=slow),
-        ("barriers", 3),
+        pytest.param("barriers", 3, marks=pytest.mark.more_builds),
         pytest.param("tagged", 4, marks=slow),
         *(pytest.param(cut, 5, marks=slow) for cut in CUTS),
     ],

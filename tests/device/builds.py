@@ -51,7 +51,7 @@ CUTS = {f"{w}-warps-split-{s}": {"warps": w, "split": s} for w in WARP_COUNTS fo
 UNEVEN_CUTS = ["6-warps-split-256", "12-warps-split-64"]
 #: Ways to cut up a wide pass: the host's own, each size of tile, and attention whole and in rounds.
 WIDE_CUTS = [None, Forced(256), Forced(128, parts=2), Forced(64, parts=3, round_heads=8)]
-#: Every pair that the quick tests run.
+#: Every pair that the tests which are not slow run.
 QUICK_BUILDS = [
     *(("qwen3", form) for form in ("default", "barriers")),
     ("qwen2", "default"),

@@ -3,6 +3,7 @@
 import fcntl
 import os
 from contextlib import ExitStack, closing
+from pathlib import Path
 
 import pytest
 
@@ -13,8 +14,17 @@ from monokernel.runtime.backends.cuda import first_use
 from monokernel.runtime.backends.cuda.device import CudaDevice
 from monokernel.runtime.backends.cuda.driver import Gpu, NoGpuError
 from monokernel.runtime.backends.cuda.wide_check import WideCheck
-from tests.device.builds import QUICK_BUILDS, tuning_of, weights_of
+from tests.device.builds import FORMS, MODELS, QUICK_BUILDS, tuning_of, weights_of
 from tests.device.drive import map_all, room
+
+
+def pytest_collection_modifyitems(items):
+    """A case that names a model, form or type of KV besides `qwen3`'s default compiles more kernels."""
+    others = (MODELS.keys() | FORMS.keys() | {"q8"}) - {"qwen3", "default"}
+    for item in items:
+        values = item.callspec.params.values() if hasattr(item, "callspec") else ()
+        if Path(__file__).parent in item.path.parents and others & {x for x in values if isinstance(x, str)}:
+            item.add_marker(pytest.mark.more_builds)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -41,7 +51,7 @@ def no_retreat():
     def choose_wide(check, builds, choose=WideCheck.choose, **options):
         chosen = choose(check, builds, **options)
         assert chosen[0], "Wide prefill failed its first-use check."
-        return chosen
+        return chosen[0], check._estimate  # So that no test depends on how busy the machine was.
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(WideCheck, "choose", choose_wide)

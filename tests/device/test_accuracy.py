@@ -88,6 +88,7 @@ def test_one_channel_of_100_000_leaves_the_others_their_precision(open_device, q
     assert_matches_reference(open_device(weights), weights, some_tokens(22))
 
 
+@pytest.mark.more_builds
 def test_a_chain_carries_its_sums_between_huge_inputs_and_ordinary_ones(open_device):
     weights = with_huge_inputs()
     device, tokens = open_device(weights), some_tokens(16)

@@ -26,8 +26,8 @@ def opened(model, **settings):
     return Engine(model, device="cuda", max_context=CONTEXT, **settings)
 
 
-@pytest.fixture(scope="module")
-def crowd(tiny_model):
+@pytest.fixture(scope="module", params=["steps", "wide"])
+def crowd(tiny_model, request):
     """Two turns of ten users who start at once, and every row that was launched for the first."""
     rows, decode, prefill = [], CudaDevice.decode, CudaDevice.prefill
 
@@ -35,10 +35,15 @@ def crowd(tiny_model):
         rows.extend(row for span in spans for row in span.rows())
         return prefill(device, spans)
 
-    with opened(tiny_model) as engine:
+    def recorded_slice(device, work, prefill_wide=CudaDevice.prefill_wide):
+        rows.extend(row for span in work.spans for row in span.rows() if not work.layers.start)
+        return prefill_wide(device, work)
+
+    with opened(tiny_model, prefill=request.param) as engine:
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(CudaDevice, "decode", lambda self, *a: rows.extend(a[0]) or decode(self, *a))
             patch.setattr(CudaDevice, "prefill", recorded_prefill)
+            patch.setattr(CudaDevice, "prefill_wide", recorded_slice)
             first = [reply.result() for reply in [ask(engine, user) for user in range(USERS)]]
         stats = engine.stats()
         histories = [[*SHARED, user, 255 - user, *first[user].token_ids] for user in range(USERS)]

@@ -111,6 +111,7 @@ def test_sharing_holds_through_a_burst_after_its_prompt_rows_have_left(open_devi
 @pytest.mark.parametrize(
     "model", ["qwen3", pytest.param("qwen2", marks=slow), pytest.param("llama", marks=slow)]
 )
+@pytest.mark.more_builds
 def test_q8_logits_match_those_of_a_reference_that_rounds_its_kv_alike(open_device, model):
     weights, tokens, capacity = weights_of(model), some_tokens(150), q8(room(1, 160))
     ours = logits_of(open_device(weights, capacity), tokens, RAGGED)
@@ -118,6 +119,7 @@ def test_q8_logits_match_those_of_a_reference_that_rounds_its_kv_alike(open_devi
     assert worst_error(ours, logits_of(reference(weights, room(1, 160)), tokens)) > 1e-3
 
 
+@pytest.mark.more_builds
 def test_q8_bits_depend_neither_on_the_cut_of_a_prompt_nor_on_what_a_page_held(open_device, qwen3):
     device, tokens = open_device(poisoned(qwen3, 0), q8(room(1, 64))), some_tokens(41)
     expected = logits_of(device, tokens)

@@ -66,6 +66,7 @@ def test_stop_ends_the_burst_within_a_step_and_spares_the_next(open_device, qwen
     assert run(device, rows, 4) == whole
 
 
+@pytest.mark.more_builds
 def test_a_burst_through_a_prompt_leaves_the_kv_of_single_steps_and_stops_within_a_step(open_device):
     """In this model a block's weights end within a chunk."""
     device, tokens = open_device(weights_of("qwen2"), room(2)), some_tokens(70)

@@ -16,7 +16,7 @@ def test_an_engine_leaves_two_of_eight_gib_unless_one_context_needs_them(
     with Engine(tiny_model, device="cuda", max_context=64) as roomy:
         plan = roomy._device.plan
     free = plan.weight_bytes + memory.working_bytes(plan, Capacity(16, 64, 0)) + 7 * plan.kv_page_bytes
-    monkeypatch.setattr(Gpu, "free_bytes", lambda _: free + spare)
+    monkeypatch.setattr(Gpu, "free_bytes", lambda _: free + memory.wide_bytes(plan) + spare)
     monkeypatch.setattr(Gpu, "total_bytes", lambda _: 8 << 30)
     with Engine(tiny_model, device="cuda", max_context=64) as engine:
         assert engine.stats().pages == pages
@@ -36,7 +36,10 @@ def test_a_slow_card_gets_short_launches_from_the_first_on_and_the_same_tokens(t
         enqueue(device, rows, steps)
 
     def reply():
-        with Engine(tiny_model, device="cuda", max_context=128) as engine, monkeypatch.context() as patch:
+        with (
+            Engine(tiny_model, device="cuda", max_context=128, prefill="steps") as engine,
+            monkeypatch.context() as patch,
+        ):
             patch.setattr(CudaDevice, "_enqueue", record)
             return engine.generate([7] * 97, params).result().token_ids
 

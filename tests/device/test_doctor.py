@@ -26,6 +26,7 @@ def run_doctor(monkeypatch):
     return lambda *arguments: CliRunner().invoke(main, ["doctor", *arguments])
 
 
+@pytest.mark.more_builds
 def test_a_sound_card_passes_every_check(run_doctor, gpu):
     result = run_doctor("--json")
     report = json.loads(result.stdout)

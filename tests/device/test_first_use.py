@@ -152,6 +152,7 @@ def test_the_retreat_is_told_once_and_kept_until_its_file_is_deleted(
     assert use(tiny_model)[0] == fast
 
 
+@pytest.mark.more_builds
 def test_words_that_tear_rule_out_the_tagged_hand_over(tiny_model, fast, results, monkeypatch, capsys):
     tear(monkeypatch, "low", "high")
     assert use(tiny_model) == (fast.plain, *results)
@@ -166,6 +167,7 @@ def test_words_that_tear_rule_out_the_tagged_hand_over(tiny_model, fast, results
     ],
     ids=["subnormals", "early tag"],
 )
+@pytest.mark.more_builds
 def test_a_primitive_that_the_plain_forms_need_is_cause_to_refuse(
     tiny_model, checks, monkeypatch, fault, cause
 ):
@@ -175,6 +177,7 @@ def test_a_primitive_that_the_plain_forms_need_is_cause_to_refuse(
     assert not checks.exists()
 
 
+@pytest.mark.more_builds
 def test_plain_kernels_that_disagree_are_refused_but_not_for_ever(tiny_model, gpu, monkeypatch, capsys):
     lone_rows = []  # The reference has the first two.
     with monkeypatch.context() as patch:
@@ -197,7 +200,7 @@ def test_a_plain_kernel_that_alone_gives_nan_is_refused(tiny_model, fast, monkey
 
 def test_a_model_that_gives_nan_earns_its_build_no_verdict(tmp_path, checks, runs):
     path = tiny_gguf(tmp_path / "m.gguf", tied=False, tensors={"output_norm.weight": np.full(256, 3e38)})
-    Engine(path, device="cuda", max_context=32).close()
+    Engine(path, device="cuda", max_context=32, prefill="steps").close()
     assert runs.called and not checks.exists()
 
 
@@ -253,7 +256,7 @@ class Faulty(first_use.Executor):
 first_use.Executor, first_use.STRESS_SECONDS = Faulty, 0
 other_library = Gpu() if sys.argv[2] == "shared" else None
 try:
-    with Engine(sys.argv[1], device="cuda", max_context=32) as engine:
+    with Engine(sys.argv[1], device="cuda", max_context=32, prefill="steps") as engine:
         print("tagged:", engine._device.plan.tuning.tagged, "finite:", np.isfinite(engine.logits([1])).all())
 except MonokernelError as error:
     print(error)
@@ -261,6 +264,7 @@ except MonokernelError as error:
 
 
 @pytest.mark.parametrize("context", ["own", "shared"])
+@pytest.mark.more_builds
 def test_a_trap_in_a_fast_form_brings_the_plain_ones_by_the_next_start(
     tiny_model, fast, results, pytestconfig, tmp_path, context
 ):

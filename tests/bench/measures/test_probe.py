@@ -9,7 +9,11 @@ PROBE = ("bench", "probe", "-m", "synthetic:tiny", "--probe-mib", 1, "--probe-ro
 
 
 @pytest.mark.parametrize(
-    "emulator", [("--sms", "3"), pytest.param(("--arch", "sm_75", "--races"), marks=pytest.mark.slow)]
+    "emulator",
+    [
+        pytest.param(("--sms", "3"), marks=pytest.mark.more_builds),
+        pytest.param(("--arch", "sm_75", "--races"), marks=pytest.mark.slow),
+    ],
 )
 def test_every_probe_runs_and_is_labelled_as_emulated(emulated, emulator):
     done = emulated("-m", "monokernel", *PROBE, emulator=emulator)
