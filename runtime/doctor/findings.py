@@ -63,12 +63,15 @@ def examine(index: int = 0, *, stress_seconds: float = 1.0) -> Iterator[Finding]
                 for stage, check in _checks(device, Kernels(gpu, device.plan), index, stress_seconds):
                     passed, detail = check()
                     yield Finding(stage, detail, passed)
-                if has_wgmma(
-                    device.plan
-                ):  # The ISA does not promise it the bits of `mma`, so this is no failure.
+                # The ISA does not promise `wgmma` the bits of `mma`, so a difference is no failure.
+                if has_wgmma(device.plan):
                     stage = "wgmma"
                     same, detail = check_wide(device.plan, index, wgmma=True)
-                    yield Finding(stage, detail if same else f"{detail} It will not be used.", same or None)
+                    yield Finding(
+                        stage,
+                        detail if same else f"{detail} An engine checks it, and can do without.",
+                        same or None,
+                    )
     except NoGpuError as error:
         yield Finding(stage, f"{error} {_GET_A_GPU}", False)
     except DriverError as error:  # A fault ruins the context, so no later check could run.

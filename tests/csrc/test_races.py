@@ -72,12 +72,12 @@ def test_no_race_in_wide_prefill(options, model, form):
         ("--sms 1", "(every_position and qwen3-default) or across_splits"),
         ("--card h100", "(every_position and qwen3-default) or (own_way) or full_width"),
         ("--card t4", "full_width"),
-        ("--arch sm_120 --sms 2", "every_position and qwen3-default"),
+        ("--arch sm_120 --sms 2", "(every_position and qwen3-default) or (keep_their_bits and full_width)"),
     ],
     ids=["1-sm", "h100", "t4", "sm_120"],
 )
 def test_the_device_tests_pass_on_other_cards(card, selection):
-    files = [f"tests/device/test_{name}.py" for name in ("accuracy", "attention", "sampler")]
+    files = [f"tests/device/test_{name}.py" for name in ("accuracy", "attention", "sampler", "wide")]
     emulate(card, "-m", "pytest", "-q", *files, "-k", selection).assert_clean()
 
 

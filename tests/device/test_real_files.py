@@ -15,7 +15,18 @@ from monokernel.jit.plan import make_plan
 from monokernel.loader.convert.conversion import convert
 from monokernel.loader.model import DEFAULT_MODEL, load_model
 from monokernel.runtime.backends.cuda import device as cuda
-from tests.device.drive import TOLERANCE, logits_of, reference, room, some_tokens, worst_error
+from monokernel.runtime.backends.interface import Span
+from tests.device.drive import (
+    TOLERANCE,
+    assert_same_bits,
+    logits_of,
+    reference,
+    room,
+    run_pass,
+    some_tokens,
+    wide_room,
+    worst_error,
+)
 from tests.loader.oracles import llama, on_hub
 from tests.models import tiny_gguf
 
@@ -62,6 +73,13 @@ def smollm2_f16(tmp_path_factory):
 
 def test_the_default_model(open_device):
     check_file(open_device, load_model(on_hub(DEFAULT_MODEL)).path, (16, 15, 1, 1, 4))
+
+
+def test_the_default_model_has_the_same_bits_wide_and_in_steps(open_device):
+    model = load_model(on_hub(DEFAULT_MODEL))
+    tokens = model.template.encode([{"role": "user", "content": QUESTION}])
+    device = open_device(model.weights, wide_room(2))
+    assert_same_bits(run_pass(device, [Span(1, 0, tokens)]), logits_of(device, tokens))
 
 
 def test_q8_kv_costs_smollm2_a_mean_kl_under_2e_3(open_device):

@@ -62,8 +62,9 @@ def test_noise_is_not_kept():
 
 
 def test_every_choice_that_bears_on_speed_is_tried():
+    """But for `wgmma`, which the first-use check times."""
     varied = {knob for knob, _ in single_changes(Tuning()).values()}
-    assert varied == {knob.name for knob in fields(Tuning)} - {"trace", "turing_mma"}
+    assert varied == {knob.name for knob in fields(Tuning)} - {"trace", "turing_mma", "wgmma"}
 
 
 def test_a_retired_knob_is_accepted_with_a_notice_and_changes_nothing(capsys):

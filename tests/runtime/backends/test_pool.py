@@ -85,7 +85,7 @@ def test_a_size_that_cannot_work_is_refused(tiny_model, kv_tokens, message):
 @pytest.mark.parametrize("kv_tokens", [None, 16384])
 @pytest.mark.parametrize(("spare", "tokens"), [(80, 1024), (60, 512), (40.5, 64), (30, 0), (0, 0)])
 def test_the_wide_workspace_shrinks_or_goes_and_never_takes_what_a_load_needs(plan, kv_tokens, spare, tokens):
-    """A tile of logits takes 37.1 MiB, and 64 tokens 2.1."""
+    """A tile of logits takes 37.1 MiB, 64 tokens 2.1, and the table of places 0.5."""
     capacity, needed = (
         replace(kv_capacity(16, 8192, "f16", kv_tokens), prefill="auto"),
         (kv_tokens or 8192) // 32,
@@ -95,7 +95,7 @@ def test_the_wide_workspace_shrinks_or_goes_and_never_takes_what_a_load_needs(pl
     assert (fitted.pages, most) == (needed, tokens)
     if not tokens:
         with pytest.raises(
-            MonokernelError, match=f"needs at least 39 MiB.* {spare} MiB free.*--prefill auto"
+            MonokernelError, match=f"needs at least 40 MiB.* {spare} MiB free.*--prefill auto"
         ):
             memory.fit(plan, replace(capacity, prefill="wide"), 300 * MIB, free, 8 * GIB, "card")
 
