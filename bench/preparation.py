@@ -48,6 +48,7 @@ class Preparation:
             self.wide.append((plan, False))
         if "decode" in parts:
             self.plans.append(subject.plan("q8"))
+            self.wide.append((self.plans[-1], False))
         if "trace" in parts:
             self.plans.append(replace(plan, tuning=replace(plan.tuning, trace=True)))
         if "tune" in parts and knobs:  # An open search may not get through its first round.
