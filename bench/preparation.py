@@ -40,12 +40,11 @@ class Preparation:
         gpu, plan, knobs = subject.gpu, subject.plan(), subject.settings.knobs
         if parts - {"doctor", "probe", "start", "trace"}:
             self.plans.append(plan)
+            self.wide.append((plan, False))
         if subject.checks and parts & {"prefill", "agent", "headline", *PEERS}:
             self.plans.append(replace(plan, tuning=plan.tuning.plain))
             self.jobs.append(partial(_load_primitives, gpu, plan))
             self.wide.append((plan, True))
-        if parts - {"doctor", "probe", "start", "trace"}:
-            self.wide.append((plan, False))
         if "decode" in parts:
             self.plans.append(subject.plan("q8"))
             self.wide.append((self.plans[-1], False))

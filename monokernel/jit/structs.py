@@ -190,10 +190,8 @@ MAILBOX = Struct(
     f"u64 logprobs[{2 * MAX_BURST}][{MAX_ROWS}][{1 + MAX_TOP_LOGPROBS}][2]",
     spread=True,
 )
-LAUNCH = Struct(
-    "Launch",
-    "const u8* tape",
-    "const TapeSpan* spans",
+#: The tables and the cache that both kernels take, under the same names.
+MODEL_FIELDS = (
     "const u32* matrices",
     "const u8* embedding",
     "const float* norms",
@@ -202,6 +200,12 @@ LAUNCH = Struct(
     "const float2* rope",
     "const u32* page_table",
     "uint4* kv",
+)
+LAUNCH = Struct(
+    "Launch",
+    "const u8* tape",
+    "const TapeSpan* spans",
+    *MODEL_FIELDS,
     "uint4* partials",
     "int* texts",
     "const Bias* biases_of_slots",

@@ -58,11 +58,8 @@ class WideKernel:
         if not (0 <= layers.start < layers.stop <= self._plan.config.n_layers and layers.step == 1):
             raise ValueError(f"The model has no layers {layers}.")
         if layers.start:
-            goes_on = (last.layers.stop, last.scored) == (
-                layers.start,
-                work.scored,
-            ) and last.dropped <= work.dropped
-            if not (goes_on and (spans is last.spans or list(spans) == list(last.spans))):
+            same_pass = last.scored == work.scored and list(spans) == list(last.spans)
+            if not (same_pass and last.layers.stop == layers.start and last.dropped <= work.dropped):
                 raise ValueError(f"The layers {layers} do not continue the pass.")
             return
         counts = [len(span.tokens) for span in spans]
