@@ -25,6 +25,7 @@ from monokernel.runtime.backends.interface import PREFILL_CHOICES, Capacity
 from monokernel.runtime.chat import storage
 from monokernel.runtime.chat.parsers.stream import ReplyParser
 from monokernel.runtime.chat.session import Session
+from monokernel.runtime.chat.tools import Offer
 from monokernel.runtime.chat.transcript import Transcript
 from monokernel.runtime.generation import Generation
 from monokernel.runtime.params import MAX_CONTEXT, SamplingParams, resolve
@@ -128,6 +129,8 @@ class Engine:
         think: bool | None = None,
         template_args: Mapping[str, Any] | None = None,
         prediction: str | TokenIds | None = None,
+        tool_choice: str | None = None,
+        parallel_tool_calls: bool = True,
     ) -> Generation:
         """Queue a reply to raw text, to token ids, or to chat messages.
 
@@ -136,7 +139,8 @@ class Engine:
         what the reply will probably resemble: it can save steps, and never changes the reply. Work starts
         when a result is waited for.
         """
-        return self._start(self._prepare(prompt, params, tools, think, template_args, prediction))
+        offer = Offer.of(tools, tool_choice, parallel_tool_calls)
+        return self._start(self._prepare(prompt, params, offer, think, template_args, prediction))
 
     async def agenerate(
         self,
@@ -147,9 +151,12 @@ class Engine:
         think: bool | None = None,
         template_args: Mapping[str, Any] | None = None,
         prediction: str | TokenIds | None = None,
+        tool_choice: str | None = None,
+        parallel_tool_calls: bool = True,
     ) -> Generation:
         """As `generate`, but it renders and tokenizes on a thread. If it is cancelled, nothing is queued."""
-        arguments = prompt, params, tools, think, template_args, prediction
+        offer = Offer.of(tools, tool_choice, parallel_tool_calls)
+        arguments = prompt, params, offer, think, template_args, prediction
         return self._start(await asyncio.to_thread(self._prepare, *arguments))
 
     def session(
@@ -234,17 +241,17 @@ class Engine:
         self,
         prompt: str | TokenIds | Messages,
         params: SamplingParams | None,
-        tools: Tools | None,
+        offer: Offer,
         think: bool | None,
         template_args: Mapping[str, Any] | None,
         prediction: object,
     ) -> Reply:
         """All of `generate` that takes time. It changes nothing, so its result may be dropped."""
-        parser = None
+        parser, tools = None, offer.schemas
         if is_conversation(prompt):
             messages = cast(Messages, prompt)
             tokens = self._prompts.of_messages(messages, tools=tools, think=think, args=template_args)
-            parser = ReplyParser.after(tokens, self.tokenizer, tools)
+            parser = ReplyParser.after(tokens, self._model, offer)
         elif tools or template_args or think is not None:
             raise MonokernelError(
                 "tools, think and template_args act through the chat template, so they need messages."

@@ -69,6 +69,13 @@ class SamplingParams:
     logit_bias: Mapping[int, float] | None = field(default=None, hash=False)
     #: Report each token's log-probability, with this many of the likeliest tokens.
     logprobs: int | None = _integer(0, MAX_TOP_LOGPROBS)
+    #: No end token, stop token or stop string ends the reply before it has this many tokens.
+    min_tokens: int | None = _integer(0)
+    #: At most one of these three constrains the answer. Reasoning stays free.
+    json_schema: Any = field(default=None, hash=False)
+    regex: str | None = None
+    #: In GBNF.
+    grammar: str | None = None
 
     def __post_init__(self) -> None:
         def store(name: str, value: object) -> None:

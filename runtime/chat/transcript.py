@@ -13,6 +13,7 @@ from monokernel.errors import MonokernelError
 from monokernel.loader.model import Model
 from monokernel.loader.text.messages import check_think, normalise_args, normalise_messages, normalise_tools
 from monokernel.runtime.chat.parsers.stream import PROMPT_END, ReplyParser
+from monokernel.runtime.chat.tools import Offer
 from monokernel.runtime.completion import Chunk, assistant_message
 from monokernel.runtime.ids import packed
 from monokernel.runtime.prompts import Messages, Tools
@@ -77,7 +78,7 @@ class Transcript:
 
     def parser(self, reply_start: int) -> ReplyParser:
         end = self.tokens[max(reply_start - PROMPT_END, 0) : reply_start]
-        return ReplyParser.after(end, self.model.tokenizer, self.tools)
+        return ReplyParser.after(end, self.model, Offer.of(self.tools))
 
     def ask(self, messages: Messages, think: bool | None) -> Transcript:
         """Add a turn whose reply is still empty."""

@@ -6,13 +6,13 @@ The line breaks around a tag belong to the tag. Whatever is not a whole, well-fo
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cache
-from typing import Any
 
-from monokernel.loader.text.tokenizer import Tokenizer
+from monokernel.loader.model import Model
 from monokernel.runtime.chat.parsers.cursor import Cursor, Incomplete, NoCall
 from monokernel.runtime.chat.parsers.families import Family, all_families
+from monokernel.runtime.chat.tools import Offer
 from monokernel.runtime.completion import Chunk, ToolCall
 
 #: How many of a prompt's last tokens show whether it opens a think block.
@@ -42,14 +42,12 @@ class ReplyParser:
         self._gap = ""
 
     @classmethod
-    def after(
-        cls, prompt: Sequence[int], tokenizer: Tokenizer, tools: Sequence[Mapping[str, Any]] | None
-    ) -> ReplyParser:
+    def after(cls, prompt: Sequence[int], model: Model, offer: Offer) -> ReplyParser:
         """The parser for the reply to a rendered conversation."""
+        tokenizer = model.tokenizer
         families = [f for f in all_families() if f.universal or tokenizer.token_id(f.call_tag) is not None]
-        functions = (tool.get("function", tool) for tool in tools or ())
-        names = {str(function.get("name")) for function in functions if isinstance(function, Mapping)}
-        return cls(families, names if tools else None, tokenizer.decode(prompt[-PROMPT_END:], special=True))
+        names = {function.name for function in offer.functions}
+        return cls(families, names or None, tokenizer.decode(prompt[-PROMPT_END:], special=True))
 
     def sort(self, chunk: Chunk, last: bool = False) -> None:
         """Replace the chunk's raw text by the reasoning, answer and calls that are certain by now."""

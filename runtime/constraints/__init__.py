@@ -1,0 +1,1 @@
+"""Constrained output: `grammars` says what a reply may be, and `constraint` holds a reply to it."""
