@@ -65,9 +65,12 @@ class ChatTemplate:
         think: bool | None = None,
         args: Mapping[str, Any] | None = None,
         add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
     ) -> str:
         """The prompt as text, for reading. Only `encode` can tell a marker from text that spells one."""
-        text, disguise = self._render(messages, tools, think, args, add_generation_prompt)
+        text, disguise = self._render(
+            messages, tools, think, args, add_generation_prompt, continue_final_message
+        )
         return disguise.remove(text)
 
     def encode(
@@ -78,10 +81,19 @@ class ChatTemplate:
         think: bool | None = None,
         args: Mapping[str, Any] | None = None,
         add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
     ) -> list[int]:
-        """The prompt's ids, with one BOS if the model wants it. With `think=None` the template decides."""
+        """The prompt's ids, with one BOS if the model wants it. With `think=None` the template decides.
+
+        With `continue_final_message` it ends right after the text of the last message, an assistant's.
+        """
         parts = self.parts(
-            messages, tools=tools, think=think, args=args, add_generation_prompt=add_generation_prompt
+            messages,
+            tools=tools,
+            think=think,
+            args=args,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
         )
         return self._tokenizer.with_bos(self._tokenizer.encode_parts(parts))
 
@@ -113,9 +125,12 @@ class ChatTemplate:
         think: bool | None = None,
         args: Mapping[str, Any] | None = None,
         add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
     ) -> list[str | int]:
         """The ids of the template's markers, and the whole stretches of plain text between them."""
-        text, disguise = self._render(messages, tools, think, args, add_generation_prompt)
+        text, disguise = self._render(
+            messages, tools, think, args, add_generation_prompt, continue_final_message
+        )
         parts = self._tokenizer.split_markers(text)
         return [disguise.remove(part) if isinstance(part, str) else part for part in parts]
 
@@ -126,8 +141,10 @@ class ChatTemplate:
         think: bool | None,
         args: object,
         prompt: bool,
+        continuing: bool,
     ) -> tuple[str, _Disguise]:
         history, schemas, extras = normalise_messages(messages), normalise_tools(tools), normalise_args(args)
+        mark = _mark_the_end(history[-1]) if continuing else ""
         source = self._tool_source if schemas else self.source
         calls = any("tool_calls" in message for message in history)
         if (schemas and not self.supports_tools) or (calls and "tool_calls" not in source):
@@ -143,7 +160,7 @@ class ChatTemplate:
             "tools": disguise.value(schemas),
             "documents": None,
             **{name: disguise.value(value) for name, value in extras.items()},
-            "add_generation_prompt": bool(prompt),
+            "add_generation_prompt": bool(prompt) and not continuing,
         }
         if check_think(think) is not None:
             variables["enable_thinking"] = think
@@ -154,7 +171,25 @@ class ChatTemplate:
         with _explained():
             text = sandbox.render(source, variables)
         check_text(text)
-        return text, disguise
+        if mark and mark not in text:
+            raise MonokernelError(
+                "This chat template leaves the last message out, so it cannot be continued. "
+                f"Replace it with {_OVERRIDE}."
+            )
+        return text.partition(mark)[0] if mark else text, disguise
+
+
+def _mark_the_end(message: dict[str, Any]) -> str:
+    """A mark shows where the text ends in the template's output, and shields its last spaces from `trim`."""
+    if message["role"] != "assistant" or "tool_calls" in message:
+        fault = "holds tool calls" if message["role"] == "assistant" else f"has the role {message['role']}"
+        raise MonokernelError(
+            f"continue_final_message goes on from an assistant's text, but the last message {fault}. "
+            "End with the text to continue, or leave the option out."
+        )
+    mark = f"end{secrets.token_hex(16)}"
+    message["content"] += mark
+    return mark
 
 
 class _Disguise:

@@ -201,6 +201,28 @@ def test_tools_and_calls_are_refused_by_a_template_that_would_drop_them():
         render(CHATML, [user("a"), called({})])
 
 
+@pytest.mark.parametrize("text", ["", "It is", "It is ", "{\n", "a<|im_end|>"])
+def test_a_continued_message_ends_the_prompt_even_if_the_template_trims(text):
+    source = "{% for m in messages %}<|im_start|>{{ m.content | trim }}<|im_end|>{% endfor %}<|im_start|>"
+    messages = [user("It is"), {"role": "assistant", "content": text}]
+    ids = ChatTemplate(source, TINY).encode(messages, continue_final_message=True)
+    assert ids == [START, *b"It is", END, START, *text.encode()]
+    assert messages[1]["content"] == text
+
+
+def test_a_continued_message_follows_qwen3s_empty_think_block(qwen3):
+    text = qwen3.render([user("a"), {"role": "assistant", "content": "b"}], continue_final_message=True)
+    assert text.endswith("<|im_start|>assistant\n<think>\n\n</think>\n\nb")
+
+
+@pytest.mark.parametrize(
+    ("last", "cause"), [(user("b"), "has the role user"), (called({}), "holds tool calls")]
+)
+def test_only_an_assistants_text_can_be_continued(last, cause):
+    with pytest.raises(MonokernelError, match=cause):
+        render(CHATML, [user("a"), last], continue_final_message=True)
+
+
 def test_text_parts_are_joined():
     parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
     assert render("{{ messages[0].content }}", [user(parts)]) == "ab"
