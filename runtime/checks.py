@@ -23,6 +23,12 @@ def number(name: str, value: object, low: float, high: float) -> float:
     raise MonokernelError(f"{name} must be a number from {low:,} to {high:,}, not {reprlib.repr(value)}.")
 
 
+def flag(name: str, value: object) -> bool:
+    if isinstance(value, bool):
+        return value
+    raise MonokernelError(f"{name} must be True or False, not {reprlib.repr(value)}.")
+
+
 def choice(name: str, value: object, *allowed: str) -> str:
     if isinstance(value, str) and value in allowed:
         return value

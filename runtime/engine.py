@@ -8,7 +8,7 @@ import reprlib
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,45 +18,22 @@ from monokernel.errors import MonokernelError
 from monokernel.jit.tuning import Tuning
 from monokernel.limits import MAX_BURST, MAX_END_TOKENS, MAX_SLOTS
 from monokernel.loader.model import DEFAULT_MODEL, Model, load_model
-from monokernel.loader.models.layers import ModelConfig
 from monokernel.runtime import checks
 from monokernel.runtime.backends.choose import check_device_name, open_device
-from monokernel.runtime.backends.interface import PREFILL_CHOICES, Capacity
+from monokernel.runtime.backends.interface import PREFILL_CHOICES
 from monokernel.runtime.chat import storage
 from monokernel.runtime.chat.parsers.stream import ReplyParser
 from monokernel.runtime.chat.session import Session
-from monokernel.runtime.chat.tools import Offer
 from monokernel.runtime.chat.transcript import Transcript
 from monokernel.runtime.generation import Generation
-from monokernel.runtime.params import MAX_CONTEXT, SamplingParams, resolve
-from monokernel.runtime.prompts import Messages, Prompts, TokenIds, Tools, is_conversation
+from monokernel.runtime.params import SamplingParams, resolve
+from monokernel.runtime.prompts import Messages, Prompt, Prompts, TokenIds, Tools
 from monokernel.runtime.pump import Pump
 from monokernel.runtime.reply import Reply
-from monokernel.runtime.scheduler.pages import pages_for
 from monokernel.runtime.scheduler.runner import Runner, Stats
 from monokernel.runtime.scoring import Consumer, Scoring
+from monokernel.runtime.sizes import context_size, kv_capacity
 from monokernel.runtime.stops import StopFilter
-
-DEFAULT_CONTEXT = 8192
-
-
-def context_size(asked: int | None, config: ModelConfig) -> int:
-    """0 stands for the model's trained length, and None for that length up to DEFAULT_CONTEXT."""
-    if asked is None:
-        return min(config.context_length, DEFAULT_CONTEXT)
-    return checks.integer("max_context", asked, 0, MAX_CONTEXT) or min(config.context_length, MAX_CONTEXT)
-
-
-def kv_capacity(slots: int, context: int, kv_type: str, kv_tokens: int | None) -> Capacity:
-    """The pool to ask a device for: `kv_tokens` in whole pages, or else up to a context for each slot."""
-    if kv_tokens is None:
-        return Capacity(slots, context, slots * pages_for(context), kv_type, "leave room")
-    if checks.integer("kv_tokens", kv_tokens, 1, MAX_SLOTS * MAX_CONTEXT) < context:
-        raise MonokernelError(
-            f"A KV pool of {kv_tokens:,} tokens cannot hold one context of {context:,}. "
-            "Raise kv_tokens (--kv-tokens), or lower max_context (-c)."
-        )
-    return Capacity(slots, context, pages_for(int(kv_tokens)), kv_type, "exact")
 
 
 class Engine:
@@ -131,16 +108,19 @@ class Engine:
         prediction: str | TokenIds | None = None,
         tool_choice: str | None = None,
         parallel_tool_calls: bool = True,
+        continue_final_message: bool = False,
+        parse_special: bool = False,
     ) -> Generation:
-        """Queue a reply to raw text, to token ids, or to chat messages.
+        """Queue a reply to raw text, to token ids, or to chat messages. Work starts when it is waited for.
 
-        Raw text gets a BOS if the model wants one, and never yields a control token. Messages go through the
-        chat template with `tools`, `think` and `template_args`, and their reply is parsed. `prediction` is
-        what the reply will probably resemble: it can save steps, and never changes the reply. Work starts
-        when a result is waited for.
+        Raw text gets a BOS if the model wants one, and yields control tokens only with `parse_special`.
+        Messages go through the chat template with `tools`, `think` and `template_args`, and their reply is
+        parsed; with `continue_final_message` it is the rest of the last one. `tool_choice` is "auto", "none",
+        "required" or a tool's name. `prediction` is what the reply will probably resemble: it can save steps,
+        and never changes the reply.
         """
-        offer = Offer.of(tools, tool_choice, parallel_tool_calls)
-        return self._start(self._prepare(prompt, params, offer, think, template_args, prediction))
+        asked = Prompt(prompt, tools, think, template_args, continue_final_message, parse_special)
+        return self._start(self._prepare(asked, params, tool_choice, parallel_tool_calls, prediction))
 
     async def agenerate(
         self,
@@ -153,11 +133,41 @@ class Engine:
         prediction: str | TokenIds | None = None,
         tool_choice: str | None = None,
         parallel_tool_calls: bool = True,
+        continue_final_message: bool = False,
+        parse_special: bool = False,
     ) -> Generation:
         """As `generate`, but it renders and tokenizes on a thread. If it is cancelled, nothing is queued."""
-        offer = Offer.of(tools, tool_choice, parallel_tool_calls)
-        arguments = prompt, params, offer, think, template_args, prediction
+        asked = Prompt(prompt, tools, think, template_args, continue_final_message, parse_special)
+        arguments = asked, params, tool_choice, parallel_tool_calls, prediction
         return self._start(await asyncio.to_thread(self._prepare, *arguments))
+
+    def count_tokens(
+        self,
+        prompt: str | TokenIds | Messages,
+        *,
+        tools: Tools | None = None,
+        think: bool | None = None,
+        template_args: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
+        parse_special: bool = False,
+    ) -> int:
+        """The `prompt_tokens` that `generate` would report, even for a prompt that overflows the context."""
+        asked = Prompt(prompt, tools, think, template_args, continue_final_message, parse_special)
+        return self._prompts.count(asked)
+
+    async def acount_tokens(
+        self,
+        prompt: str | TokenIds | Messages,
+        *,
+        tools: Tools | None = None,
+        think: bool | None = None,
+        template_args: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
+        parse_special: bool = False,
+    ) -> int:
+        """As `count_tokens`, on a thread."""
+        asked = Prompt(prompt, tools, think, template_args, continue_final_message, parse_special)
+        return await asyncio.to_thread(self._prompts.count, asked)
 
     def session(
         self,
@@ -238,28 +248,10 @@ class Engine:
         Scoring(tokens, start).run(self._runner, store)
 
     def _prepare(
-        self,
-        prompt: str | TokenIds | Messages,
-        params: SamplingParams | None,
-        offer: Offer,
-        think: bool | None,
-        template_args: Mapping[str, Any] | None,
-        prediction: object,
+        self, asked: Prompt, params: SamplingParams | None, choice: object, parallel: bool, prediction: object
     ) -> Reply:
         """All of `generate` that takes time. It changes nothing, so its result may be dropped."""
-        parser, tools = None, offer.schemas
-        if is_conversation(prompt):
-            messages = cast(Messages, prompt)
-            tokens = self._prompts.of_messages(messages, tools=tools, think=think, args=template_args)
-            parser = ReplyParser.after(tokens, self._model, offer)
-        elif tools or template_args or think is not None:
-            raise MonokernelError(
-                "tools, think and template_args act through the chat template, so they need messages."
-            )
-        else:
-            tokens = (
-                self._prompts.of_text(prompt) if isinstance(prompt, str) else self._prompts.of_ids(prompt)
-            )
+        tokens, parser = self._prompts.read(asked, choice, parallel)
         return self._reply_to(tokens, params, parser, prediction)
 
     def _reply_to(

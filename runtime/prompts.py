@@ -3,25 +3,58 @@
 from __future__ import annotations
 
 import reprlib
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from monokernel.errors import MonokernelError, PromptTooLongError
 from monokernel.loader.model import Model
+from monokernel.runtime import checks
+from monokernel.runtime.chat.parsers.stream import ReplyParser
+from monokernel.runtime.chat.tools import Offer
 from monokernel.runtime.ids import checked_ids
+from monokernel.runtime.params import MAX_CONTEXT
 
 TokenIds = Sequence[int] | NDArray[np.integer]
 Messages = Sequence[Mapping[str, Any]]
-Tools = Sequence[Mapping[str, Any]]
+#: JSON schemas, typed functions and pydantic models.
+Tools = Sequence[Mapping[str, Any] | Callable[..., Any]]
 
 _PROMPT = "The prompt"
 
 
-def is_conversation(prompt: object) -> bool:
-    return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    """A prompt as its caller gave it, with all that decides its tokens."""
+
+    content: str | TokenIds | Messages
+    tools: Tools | None
+    think: bool | None
+    template_args: Mapping[str, Any] | None
+    continued: bool
+    parse_special: bool
+
+    def __post_init__(self) -> None:
+        checks.flag("continue_final_message", self.continued)
+        if checks.flag("parse_special", self.parse_special) and self.is_conversation:
+            raise MonokernelError(
+                "parse_special is for raw text: in messages, only the chat template writes control tokens."
+            )
+        if not self.is_conversation and (
+            self.tools or self.template_args or self.think is not None or self.continued
+        ):
+            raise MonokernelError(
+                "tools, think, template_args and continue_final_message act through the chat template, "
+                "so they need messages."
+            )
+
+    @property
+    def is_conversation(self) -> bool:
+        content = self.content
+        return isinstance(content, list | tuple) and bool(content) and isinstance(content[0], Mapping)
 
 
 class Prompts:
@@ -31,13 +64,30 @@ class Prompts:
         self._model = model
         self._max_context = max_context
 
-    def of_messages(self, messages: Messages, **template_options: Any) -> Sequence[int]:
-        self.refuse_huge_message(messages)
-        return self.of_valid_ids(self._model.template.encode(messages, **template_options))
+    def read(
+        self, prompt: Prompt, tool_choice: object, parallel: bool
+    ) -> tuple[Sequence[int], ReplyParser | None]:
+        """The prompt's tokens and, for messages, the parser of their reply."""
+        offer = Offer.of(prompt.tools, tool_choice, parallel)
+        tokens = self.of_valid_ids(self._encode(prompt, offer))
+        return tokens, ReplyParser.after(tokens, self._model, offer) if prompt.is_conversation else None
 
-    def of_text(self, text: str) -> Sequence[int]:
-        self.refuse_huge(text)
-        return self.of_valid_ids(self._model.tokenizer.encode_prompt(text))
+    def count(self, prompt: Prompt) -> int:
+        """A caller counts to learn whether a prompt fits, so only what fits no context at all is refused."""
+        return len(Prompts(self._model, MAX_CONTEXT)._encode(prompt, Offer.of(prompt.tools)))
+
+    def _encode(self, prompt: Prompt, offer: Offer) -> Sequence[int]:
+        if isinstance(prompt.content, str):
+            self.refuse_huge(prompt.content)
+            return self._model.tokenizer.encode_prompt(prompt.content, special=prompt.parse_special)
+        if not prompt.is_conversation:
+            return self.checked(prompt.content)
+        messages = cast(Messages, prompt.content)
+        self.refuse_huge_message(messages)
+        options: dict[str, Any] = {"continue_final_message": True} if prompt.continued else {}
+        return self._model.template.encode(
+            messages, tools=offer.schemas, think=prompt.think, args=prompt.template_args, **options
+        )
 
     def of_ids(self, ids: object) -> Sequence[int]:
         return self.of_valid_ids(self.checked(ids))

@@ -69,8 +69,8 @@ def _facts(
     from monokernel.limits import MAX_SLOTS, PAGE_SIZE
     from monokernel.runtime.backends.choose import cpu_weight_bytes
     from monokernel.runtime.backends.cuda.memory import wide_bytes
-    from monokernel.runtime.engine import context_size, kv_capacity
     from monokernel.runtime.scheduler.pages import pages_for
+    from monokernel.runtime.sizes import context_size, kv_capacity
 
     types: dict[str, dict[str, int]] = {}
     for tensor in description.tensors:

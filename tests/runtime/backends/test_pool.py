@@ -8,7 +8,7 @@ from monokernel import Engine, MonokernelError, SamplingParams
 from monokernel.jit.plan import make_plan
 from monokernel.loader.model import load_model
 from monokernel.runtime.backends.cuda import memory
-from monokernel.runtime.engine import kv_capacity
+from monokernel.runtime.sizes import kv_capacity
 
 MIB, GIB = 1 << 20, 1 << 30
 #: Qwen3-1.7B's 112 KiB for each of 32 positions, and the pages of its default context.
