@@ -44,9 +44,43 @@ _END_TEXTS = (
     "<|end_of_text|>",
     "<|end|>",
     "<end_of_turn>",
-    "<\uff5cend\u2581of\u2581sentence\uff5c>",
+    "<｜end▁of▁sentence｜>",
+    *("<EOT>", "▁<EOT>", "[EOT]", "[EOS]"),  # Code Llama and Kimi
+    *("<|return|>", "<|call|>", "<|flush|>", "<|calls|>"),  # gpt-oss and Solar
+    *("<eos>", "<turn|>", "<|tool_response>"),  # Gemma
 )
-_TAG = re.compile(r"<.+>|\[.+\]", re.S)
+#: For each field of `FillIn`: its names in a file's keys, and its spellings for files that lack those.
+_FILL_IN = {
+    "prefix": (
+        ("fim_pre", "prefix"),
+        "<|fim_prefix|> <fim-prefix> <fim_prefix> <｜fim▁begin｜> <PRE> ▁<PRE> <|code_prefix|> <|prefix|>",
+    ),
+    "suffix": (
+        ("fim_suf", "suffix"),
+        "<|fim_suffix|> <fim-suffix> <fim_suffix> <｜fim▁hole｜> <SUF> ▁<SUF> <|code_suffix|> <|suffix|>",
+    ),
+    "middle": (
+        ("fim_mid", "middle"),
+        "<|fim_middle|> <fim-middle> <fim_middle> <｜fim▁end｜> <MID> ▁<MID> <|code_middle|> <|middle|>",
+    ),
+    "pad": (("fim_pad",), "<|fim_pad|> <fim-pad> <fim_pad> <PAD> [PAD]"),
+    "repo": (("fim_rep",), "<|fim_repo|> <|repo_name|> <fim-repo> <REPO> <reponame>"),
+    "separator": (("fim_sep",), "<|file_sep|>"),
+}
+_TAG = re.compile(r"▁?<.+>|\[.+\]", re.S)
+
+
+@dataclass(frozen=True, slots=True)
+class FillIn:
+    """The tokens that ask a code model for the text between a prefix and a suffix."""
+
+    prefix: int
+    suffix: int
+    middle: int
+    pad: int | None
+    #: These open a repository's name, and each of its files.
+    repo: int | None
+    separator: int | None
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -63,6 +97,8 @@ class Vocabulary:
     eos: int | None
     unknown: int | None
     end_tokens: tuple[int, ...]
+    #: None for a model that was not trained to fill in.
+    fill_in: FillIn | None
 
 
 def read_vocabulary(metadata: Metadata) -> Vocabulary:
@@ -81,10 +117,22 @@ def read_vocabulary(metadata: Metadata) -> Vocabulary:
         token = ids.get(usual_text) if usual_text else None
         return None if token is None or types[token] == TokenType.NORMAL else token
 
+    def found(roles: tuple[str, ...], spellings: str) -> int | None:
+        candidates = (*map(named, roles), *map(ids.get, spellings.split()))
+        return next((token for token in candidates if token is not None), None)
+
+    fills = {field: found(*names) for field, names in _FILL_IN.items()}
+    prefix, suffix, middle, *fill_ends = fills.values()
+    fill_in = None
+    if prefix is not None and suffix is not None and middle is not None:
+        fill_in = FillIn(prefix, suffix, middle, *fill_ends)
+
     bos, eos, unknown = named("bos", "<s>"), named("eos", "</s>"), named("unknown", "<unk>")
-    ends = (eos, named("eot"), named("eom"), *map(ids.get, _END_TEXTS))
-    end_tokens = tuple(dict.fromkeys(token for token in ends if token is not None))
-    for token in (bos, *end_tokens):
+    ends = (eos, named("eot"), named("eom"), *map(ids.get, _END_TEXTS), *fill_ends)
+    # Where a reply is several messages, this ends each, and other tokens end the reply.
+    inner_end = ids.get("<|end|>") if "<|call|>" in ids or "<|calls|>" in ids else None
+    end_tokens = tuple(dict.fromkeys(token for token in ends if token is not None and token != inner_end))
+    for token in (bos, *ends, prefix, suffix, middle):
         if token is not None and _TAG.fullmatch(tokens[token]):  # Older files mark these as plain.
             types[token] = TokenType.CONTROL
 
@@ -96,4 +144,4 @@ def read_vocabulary(metadata: Metadata) -> Vocabulary:
                 added_words[text] = token
             else:
                 markers[text] = token
-    return Vocabulary(tokens, types, ids, markers, added_words, bos, eos, unknown, end_tokens)
+    return Vocabulary(tokens, types, ids, markers, added_words, bos, eos, unknown, end_tokens, fill_in)

@@ -9,7 +9,7 @@ from monokernel.errors import MonokernelError
 from monokernel.loader.gguf.metadata import Metadata
 from monokernel.loader.model import load_model, load_tokenizer
 from monokernel.loader.text.tokenizer import Tokenizer
-from monokernel.loader.text.vocabulary import read_vocabulary
+from monokernel.loader.text.vocabulary import FillIn, read_vocabulary
 from tests.loader.convert.checkpoints import byte_alphabet
 from tests.loader.oracles import shared
 from tests.models import tiny_gguf
@@ -182,6 +182,31 @@ def test_every_end_token_stops_and_none_is_printed_even_if_mistyped():
     tokenizer = bpe(extra, eos_token_id=258)
     assert tokenizer.vocabulary.end_tokens == (258, 256, 257)
     assert tokenizer.decode([256, 257, 258, 259]) == "</s>"
+
+
+def test_fill_in_tokens_are_found_by_their_spelling_and_the_last_three_end_a_reply():
+    names = ["<fim_prefix>", "<fim_suffix>", "<fim_middle>", "<fim_pad>", "<reponame>", "<|file_sep|>"]
+    tokenizer = bpe(dict.fromkeys(names, ADDED))
+    assert tokenizer.vocabulary.fill_in == FillIn(*range(256, 262))
+    assert tokenizer.vocabulary.end_tokens == (259, 260, 261)
+    assert tokenizer.decode(range(256, 262)) == ""
+
+
+@pytest.mark.parametrize("keys", [("fim_pre", "fim_suf", "fim_mid"), ("prefix", "suffix", "middle")])
+def test_the_files_keys_name_the_fill_in_tokens_before_any_spelling(keys):
+    extra = dict.fromkeys(["<a>", "<b>", "<c>", "<|fim_prefix|>"], CONTROL)
+    tokenizer = bpe(extra, **{f"{key}_token_id": token for token, key in enumerate(keys, 256)})
+    assert tokenizer.vocabulary.fill_in == FillIn(256, 257, 258, None, None, None)
+
+
+def test_a_model_that_lacks_one_of_the_three_tokens_cannot_fill_in():
+    assert bpe({"<|fim_prefix|>": CONTROL, "<|fim_suffix|>": CONTROL}).vocabulary.fill_in is None
+
+
+def test_the_end_of_one_harmony_message_does_not_end_the_reply():
+    tokenizer = bpe(dict.fromkeys(["<|end|>", "<|return|>", "<|call|>"], CONTROL))
+    assert tokenizer.vocabulary.end_tokens == (257, 258)
+    assert bpe({"<|end|>": CONTROL}).vocabulary.end_tokens == (256,)
 
 
 @pytest.mark.parametrize("token", [-1, 331, 1.5, "1"])
