@@ -206,7 +206,7 @@ def test_a_continued_message_ends_the_prompt_even_if_the_template_trims(text):
     source = "{% for m in messages %}<|im_start|>{{ m.content | trim }}<|im_end|>{% endfor %}<|im_start|>"
     messages = [user("It is"), {"role": "assistant", "content": text}]
     ids = ChatTemplate(source, TINY).encode(messages, continue_final_message=True)
-    assert ids == [START, *b"It is", END, START, *text.encode()]
+    assert ids == [START, *TINY.encode("It is"), END, START, *TINY.encode(text)]
     assert messages[1]["content"] == text
 
 
