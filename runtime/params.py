@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import json
 import math
 import reprlib
 import secrets
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from numbers import Real
-from typing import Any
+from typing import Any, get_origin
 
 from monokernel.errors import MonokernelError
 from monokernel.limits import MAX_LOGIT_BIASES, MAX_TOP_LOGPROBS
@@ -17,6 +18,7 @@ from monokernel.runtime import checks
 MAX_CONTEXT = 1 << 20
 MAX_STOPS = 1024
 MAX_STOP_LENGTH = 4096
+_CONSTRAINTS = ("json_schema", "regex", "grammar")
 
 # Within these bounds and those of the fields, a biased, penalised logit over the temperature stays far from
 # the limits of float32.
@@ -72,6 +74,7 @@ class SamplingParams:
     #: No end token, stop token or stop string ends the reply before it has this many tokens.
     min_tokens: int | None = _integer(0)
     #: At most one of these three constrains the answer. Reasoning stays free.
+    #: A dict or a pydantic model, kept as a dict of its own. {} is any JSON.
     json_schema: Any = field(default=None, hash=False)
     regex: str | None = None
     #: In GBNF.
@@ -84,11 +87,21 @@ class SamplingParams:
         for name, rule in _BOUNDED.items():
             if (value := getattr(self, name)) is not None:
                 store(name, rule["check"](name, value, *rule["bounds"]))
-        if not isinstance(self.ignore_eos, bool):
-            raise MonokernelError(f"ignore_eos must be True or False, not {reprlib.repr(self.ignore_eos)}.")
+        checks.flag("ignore_eos", self.ignore_eos)
         store("stop", _stop_strings(self.stop))
         store("stop_tokens", _stop_tokens(self.stop_tokens))
         store("logit_bias", _biases(self.logit_bias))
+        if self.max_tokens is not None and (self.min_tokens or 0) > self.max_tokens:
+            raise MonokernelError(
+                f"min_tokens is {self.min_tokens:,}, but max_tokens allows only {self.max_tokens:,}. "
+                "Lower the first, or raise the second."
+            )
+        if len(given := [name for name in _CONSTRAINTS if getattr(self, name) is not None]) > 1:
+            raise MonokernelError(f"A reply takes one constraint, not {' and '.join(given)}. Keep one.")
+        store("json_schema", _schema(self.json_schema))
+        for name in ("regex", "grammar"):
+            if not isinstance(value := getattr(self, name), str | None):
+                raise MonokernelError(f"{name} must be a string, not {reprlib.repr(value)}.")
 
 
 @dataclass(frozen=True, slots=True)
@@ -188,6 +201,33 @@ def _biases(given: object) -> dict[int, float] | None:
         bias = -_MAX_BIAS if isinstance(value, Real) and value == -math.inf else value
         biases[token] = checks.number(f"logit_bias[{token}]", bias, -_MAX_BIAS, _MAX_BIAS)
     return biases
+
+
+def _schema(given: object) -> dict[str, Any] | None:
+    if given is None:
+        return None
+    if isinstance(given, type) or get_origin(given):
+        from monokernel.runtime.schemas import schema_of
+
+        given = schema_of(given)
+    if not isinstance(given, Mapping):
+        remedy = " Pass its text through json.loads." if isinstance(given, str) else ""
+        raise MonokernelError(
+            f"json_schema must be a dict or a pydantic model's class, not {reprlib.repr(given)}.{remedy}"
+        )
+    try:
+        copy: dict[str, Any] = json.loads(json.dumps(given, allow_nan=False, default=_as_dict))
+    except RecursionError:
+        raise MonokernelError("json_schema is nested too deep. Flatten it with $defs and $ref.") from None
+    except (TypeError, ValueError) as error:
+        raise MonokernelError(f"json_schema must hold only what JSON can: {error}.") from None
+    return copy
+
+
+def _as_dict(value: object) -> dict[Any, Any]:
+    if not isinstance(value, Mapping):
+        raise TypeError(f"it has {reprlib.repr(value)}")
+    return dict(value)
 
 
 def _setting(name: str, params: SamplingParams, model_defaults: Mapping[str, float]) -> Any:

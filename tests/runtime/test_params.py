@@ -1,3 +1,9 @@
+import re
+from dataclasses import replace
+from functools import reduce
+from itertools import combinations
+from types import MappingProxyType
+
 import numpy as np
 import pytest
 
@@ -38,6 +44,16 @@ from monokernel.runtime.params import resolve
         ("logit_bias", dict.fromkeys(range(1025), 1)),
         ("logprobs", 21),
         ("logprobs", True),
+        ("min_tokens", -1),
+        ("json_schema", '{"type": "string"}'),
+        ("json_schema", [{}]),
+        ("json_schema", True),
+        ("json_schema", {"enum": {1, 2}}),
+        ("json_schema", {"maximum": float("nan")}),
+        ("json_schema", reduce(lambda inner, _: {"items": inner}, range(50_000), {})),
+        ("json_schema", np.ndarray),
+        ("regex", re.compile("a")),
+        ("grammar", b"root ::= [a]"),
     ],
 )
 def test_a_bad_value_is_refused_by_name(name, value):
@@ -47,6 +63,28 @@ def test_a_bad_value_is_refused_by_name(name, value):
 
 def test_one_stop_string_is_not_a_list_of_characters():
     assert SamplingParams(stop="END").stop == ("END",)
+
+
+@pytest.mark.parametrize("pair", [*combinations({"json_schema": {}, "regex": "", "grammar": ""}.items(), 2)])
+def test_two_constraints_are_refused_even_if_empty(pair):
+    with pytest.raises(MonokernelError, match=f"{pair[0][0]} and {pair[1][0]}"):
+        SamplingParams(**dict(pair))
+
+
+def test_min_tokens_may_reach_max_tokens_but_not_pass_it():
+    assert (
+        SamplingParams(min_tokens=5, max_tokens=5).min_tokens == SamplingParams(min_tokens=5).min_tokens == 5
+    )
+    with pytest.raises(MonokernelError, match="min_tokens is 1, but max_tokens allows only 0"):
+        SamplingParams(min_tokens=1, max_tokens=0)
+
+
+def test_a_schema_is_copied_whole_and_in_its_order():
+    choices = ["x"]
+    params = SamplingParams(json_schema={"properties": MappingProxyType({"b": {"enum": choices}, "a": {}})})
+    choices.append("y")
+    assert [*params.json_schema["properties"].items()] == [("b", {"enum": ["x"]}), ("a", {})]
+    assert {params, replace(params)} == {params}
 
 
 def test_the_caller_outranks_the_file_and_the_file_outranks_the_defaults():
