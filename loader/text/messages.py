@@ -11,7 +11,10 @@ from monokernel.errors import MonokernelError
 
 Message = Mapping[str, Any]
 Tool = Mapping[str, Any]
+#: On, off, one of EFFORTS, or None to let the template decide.
+Think = bool | str | None
 
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 #: Some templates build a control token from the role, so it cannot be free text.
 ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
 _OWN_VARIABLES = ("messages", "tools", "add_generation_prompt", "bos_token", "eos_token", "unk_token")
@@ -46,11 +49,13 @@ def normalise_args(args: object) -> dict[str, Any]:
     return dict(args)
 
 
-def check_think(think: object) -> bool | None:
+def check_think(think: object) -> Think:
     """A template would take "no" for yes."""
-    if think is None or isinstance(think, bool):
+    if think is None or isinstance(think, bool) or (isinstance(think, str) and think in EFFORTS):
         return think
-    raise MonokernelError(f"think must be True, False or None, not {reprlib.repr(think)}.")
+    raise MonokernelError(
+        f"think must be True, False, None or an effort ({', '.join(EFFORTS)}), not {reprlib.repr(think)}."
+    )
 
 
 def _is_list(value: object) -> bool:
@@ -83,7 +88,7 @@ def _content(content: Any, role: str, where: str) -> str:
     if _is_list(content):
         texts = [part.get("text") if isinstance(part, Mapping) else None for part in content]
         if all(isinstance(text, str) for text in texts):
-            return "".join(map(str, texts))
+            return "\n".join(map(str, texts))
     remedy = " Pass a tool's result through json.dumps or str." if role == "tool" else ""
     raise MonokernelError(f"The content of {where} must be a string or a list of text parts.{remedy}")
 

@@ -14,6 +14,7 @@ from monokernel.loader.gguf.metadata import Metadata
 from monokernel.loader.text import sandbox
 from monokernel.loader.text.messages import (
     Message,
+    Think,
     Tool,
     check_think,
     normalise_args,
@@ -35,14 +36,14 @@ class ChatTemplate:
     def __init__(self, source: str, tokenizer: Tokenizer, *, tool_source: str | None = None) -> None:
         """`tool_source` is a second template that some models keep for conversations with tools."""
         self.source = source
-        self._tool_source = tool_source or source
+        self.tool_source = tool_source or source
         self._tokenizer = tokenizer
         self._keys = {_key_character(marker) for marker in tokenizer.vocabulary.markers}
         with _explained():
             self.supports_thinking = not {"enable_thinking", "thinking"}.isdisjoint(
                 sandbox.variables_read(source)
             )
-            self.supports_tools = "tools" in sandbox.variables_read(self._tool_source)
+            self.supports_tools = "tools" in sandbox.variables_read(self.tool_source)
 
     @classmethod
     def of_model(cls, metadata: Metadata, tokenizer: Tokenizer, override: str | None) -> ChatTemplate:
@@ -62,7 +63,7 @@ class ChatTemplate:
         messages: Sequence[Message],
         *,
         tools: Sequence[Tool] | None = None,
-        think: bool | None = None,
+        think: Think = None,
         args: Mapping[str, Any] | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
@@ -78,7 +79,7 @@ class ChatTemplate:
         messages: Sequence[Message],
         *,
         tools: Sequence[Tool] | None = None,
-        think: bool | None = None,
+        think: Think = None,
         args: Mapping[str, Any] | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
@@ -122,7 +123,7 @@ class ChatTemplate:
         messages: Sequence[Message],
         *,
         tools: Sequence[Tool] | None = None,
-        think: bool | None = None,
+        think: Think = None,
         args: Mapping[str, Any] | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
@@ -138,14 +139,14 @@ class ChatTemplate:
         self,
         messages: Sequence[Message],
         tools: Sequence[Tool] | None,
-        think: bool | None,
+        think: Think,
         args: object,
         prompt: bool,
         continuing: bool,
     ) -> tuple[str, _Disguise]:
         history, schemas, extras = normalise_messages(messages), normalise_tools(tools), normalise_args(args)
         mark = _mark_the_end(history[-1]) if continuing else ""
-        source = self._tool_source if schemas else self.source
+        source = self.tool_source if schemas else self.source
         calls = any("tool_calls" in message for message in history)
         if (schemas and not self.supports_tools) or (calls and "tool_calls" not in source):
             raise MonokernelError(
@@ -163,8 +164,10 @@ class ChatTemplate:
             "add_generation_prompt": bool(prompt) and not continuing,
         }
         if check_think(think) is not None:
-            variables["enable_thinking"] = think
-            variables.setdefault("thinking", think)  # Granite's name for it.
+            variables["enable_thinking"] = on = think not in (False, "none")
+            variables.setdefault("thinking", on)  # Granite's name for it.
+            if isinstance(think, str):
+                variables.setdefault("reasoning_effort", think)
         vocabulary = self._tokenizer.vocabulary
         for name, token in (("bos", vocabulary.bos), ("eos", vocabulary.eos), ("unk", vocabulary.unknown)):
             variables[f"{name}_token"] = "" if token is None else vocabulary.tokens[token]

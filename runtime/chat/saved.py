@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import Field, ValidationError
+from pydantic import Field, ValidationError, WrapValidator
 
 from monokernel.errors import MonokernelError
 from monokernel.loader.model import Model
-from monokernel.loader.text.messages import normalise_args, normalise_messages, normalise_tools
+from monokernel.loader.text.messages import EFFORTS, normalise_args, normalise_messages, normalise_tools
 from monokernel.runtime import checks
 from monokernel.runtime.chat.transcript import Transcript, Turn
 from monokernel.runtime.ids import checked_ids
 from monokernel.runtime.validation import Strict, explain
 
+_Think = Annotated[bool | None, WrapValidator(lambda value, flag: value if value in EFFORTS else flag(value))]
+
 
 class _Turn(Strict):
     messages: Any
-    think: bool | None
+    think: _Think
     start: int
     reply_start: int
     reply: Any
@@ -28,7 +30,7 @@ class _Session(Strict):
     vocabulary: str
     system: str | None
     tools: Any
-    think: bool | None
+    think: _Think
     template_args: Any
     turns: list[_Turn] = Field(fail_fast=True)
     loose_from: int | None

@@ -14,6 +14,7 @@ from inspect import isawaitable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from monokernel.errors import MonokernelError, PromptTooLongError
+from monokernel.loader.text.messages import Think
 from monokernel.runtime import checks
 from monokernel.runtime.chat import storage
 from monokernel.runtime.chat.compaction import Compaction
@@ -87,7 +88,7 @@ class Session:
         message: str | Mapping[str, Any] | Messages,
         params: SamplingParams | None = None,
         *,
-        think: bool | None = None,
+        think: Think = None,
         prediction: str | TokenIds | None = None,
     ) -> Generation:
         """Take a turn: a user's text, one message, or several, such as the results of parallel tool calls."""
@@ -99,7 +100,7 @@ class Session:
         message: str | Mapping[str, Any] | Messages,
         params: SamplingParams | None = None,
         *,
-        think: bool | None = None,
+        think: Think = None,
         prediction: str | TokenIds | None = None,
     ) -> Generation:
         """As `chat`, but it renders and tokenizes on a thread."""
@@ -275,7 +276,7 @@ class Session:
         before: Transcript,
         message: str | Mapping[str, Any] | Messages,
         params: SamplingParams | None,
-        think: bool | None,
+        think: Think,
         prediction: object,
     ) -> _Replying:
         if isinstance(message, str):

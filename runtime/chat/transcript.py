@@ -11,7 +11,13 @@ from typing import Any
 
 from monokernel.errors import MonokernelError
 from monokernel.loader.model import Model
-from monokernel.loader.text.messages import check_think, normalise_args, normalise_messages, normalise_tools
+from monokernel.loader.text.messages import (
+    Think,
+    check_think,
+    normalise_args,
+    normalise_messages,
+    normalise_tools,
+)
 from monokernel.runtime.chat.parsers.stream import PROMPT_END, ReplyParser
 from monokernel.runtime.chat.tools import Offer
 from monokernel.runtime.completion import Chunk, assistant_message
@@ -32,7 +38,7 @@ class Turn:
     """
 
     messages: list[Message]
-    think: bool | None
+    think: Think
     start: int
     reply_start: int
     reply: Message
@@ -45,7 +51,7 @@ class Transcript:
     model: Model
     system: str | None
     tools: list[dict[str, Any]] | None
-    think: bool | None
+    think: Think
     template_args: dict[str, Any]
     #: Never changed in place.
     tokens: array[int] = field(default_factory=packed)
@@ -55,7 +61,7 @@ class Transcript:
 
     @classmethod
     def empty(
-        cls, model: Model, system: str | None, tools: Tools | None, think: bool | None, args: object
+        cls, model: Model, system: str | None, tools: Tools | None, think: Think, args: object
     ) -> Transcript:
         if not isinstance(system, str | None):
             raise MonokernelError(
@@ -80,7 +86,7 @@ class Transcript:
         end = self.tokens[max(reply_start - PROMPT_END, 0) : reply_start]
         return ReplyParser.after(end, self.model, Offer.of(self.tools))
 
-    def ask(self, messages: Messages, think: bool | None) -> Transcript:
+    def ask(self, messages: Messages, think: Think) -> Transcript:
         """Add a turn whose reply is still empty."""
         self._check_whole()
         given, template = normalise_messages(messages), self.model.template

@@ -161,6 +161,13 @@ def test_think_also_sets_granites_variable_unless_the_caller_does():
     assert template.render([user("a")], think=True, args={"thinking": "low"}) == "low"
 
 
+@pytest.mark.parametrize(
+    ("think", "expected"), [("none", "False none"), ("low", "True low"), (True, "True "), (None, " ")]
+)
+def test_an_effort_reaches_the_template_and_turns_thinking_on_or_off(think, expected):
+    assert render("{{ enable_thinking }} {{ reasoning_effort }}", think=think) == expected
+
+
 def test_qwen3_drops_earlier_reasoning(qwen3):
     reply = {"role": "assistant", "content": "<think>\nhmm\n</think>\n\n1 < 2"}
     assert "assistant\n1 < 2<|im_end|>" in qwen3.render([user("a"), reply, user("b")])
@@ -223,9 +230,9 @@ def test_only_an_assistants_text_can_be_continued(last, cause):
         render(CHATML, [user("a"), last], continue_final_message=True)
 
 
-def test_text_parts_are_joined():
+def test_text_parts_are_joined_by_a_line_break():
     parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
-    assert render("{{ messages[0].content }}", [user(parts)]) == "ab"
+    assert render("{{ messages[0].content }}", [user(parts)]) == "a\nb"
 
 
 @pytest.mark.parametrize(
