@@ -16,10 +16,9 @@ from monokernel.loader.text.messages import (
     check_think,
     normalise_args,
     normalise_messages,
-    normalise_tools,
 )
 from monokernel.runtime.chat.parsers.stream import PROMPT_END, ReplyParser
-from monokernel.runtime.chat.tools import Offer
+from monokernel.runtime.chat.tools import Offer, schemas_of
 from monokernel.runtime.completion import Chunk, assistant_message
 from monokernel.runtime.ids import packed
 from monokernel.runtime.prompts import Messages, Tools
@@ -70,7 +69,7 @@ class Transcript:
         given = cls(
             model,
             system,
-            normalise_tools(tools),
+            schemas_of(tools),
             check_think(think),
             normalise_args(args),
         )
