@@ -84,9 +84,12 @@ class Prompts:
             return self.checked(prompt.content)
         messages = cast(Messages, prompt.content)
         self.refuse_huge_message(messages)
-        options: dict[str, Any] = {"continue_final_message": True} if prompt.continued else {}
         return self._model.template.encode(
-            messages, tools=offer.schemas, think=prompt.think, args=prompt.template_args, **options
+            messages,
+            tools=offer.schemas,
+            think=prompt.think,
+            args=prompt.template_args,
+            continue_final_message=prompt.continued,
         )
 
     def of_ids(self, ids: object) -> Sequence[int]:
