@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import json
+import os
 import re
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any
@@ -9,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from monokernel.cli._options import engine_arguments, engine_options, together, use_one_blas_thread
-from monokernel.cli._text import argument_text
+from monokernel.cli._text import argument_text, read_text
 
 if TYPE_CHECKING:
     from monokernel.runtime.engine import Engine
@@ -30,6 +32,7 @@ reply_options = together(
         default=-1,
         help="Most tokens in a reply. Default: -1, no limit.",
     ),
+    click.option("--min-tokens", type=click.IntRange(0), help="Fewest tokens in a reply. Default: 0."),
     click.option("-s", "--seed", type=click.IntRange(-1), default=-1, help="Default: -1, a random one."),
     click.option("--temp", "temperature", type=float, help=f"0 is greedy. {_FROM_FILE} 0.8."),
     click.option("--top-k", type=int, help=f"0 is off. {_FROM_FILE} 40."),
@@ -46,7 +49,15 @@ reply_options = together(
     ),
     click.option("--stop", metavar="TEXT", multiple=True, help="End the reply before TEXT. Repeatable."),
     click.option("--ignore-eos", is_flag=True, help="Keep going after an end token."),
+    click.option("-j", "--json-schema", metavar="SCHEMA", help="Answer in JSON that fits SCHEMA; {} is any."),
+    click.option("-jf", "--json-schema-file", metavar="FILE", help="The same, read from FILE."),
+    click.option("--grammar", metavar="GBNF", help="Answer in this grammar."),
+    click.option("--grammar-file", metavar="FILE", help="The same, read from FILE."),
+    click.option("--regex", metavar="PATTERN", help="Answer with text that PATTERN matches whole."),
 )
+_CONSTRAINTS = ("json_schema", "json_schema_file", "grammar", "grammar_file", "regex")
+#: The options that name a file to read, which may be stdin.
+_FILE_OPTIONS = ("json_schema_file", "grammar_file", "chat_template_file")
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,7 +73,10 @@ class ReplyOptions:
         use_one_blas_thread()
         from monokernel.runtime.params import SamplingParams
 
-        sampling = {f.name: options.pop(f.name) for f in fields(SamplingParams) if f.name in options}
+        constraint = _constraint({name: options.pop(name) for name in _CONSTRAINTS})
+        sampling = constraint | {
+            f.name: options.pop(f.name) for f in fields(SamplingParams) if f.name in options
+        }
         arguments = engine_arguments(**options)
         sampling |= {name: None for name in ("max_tokens", "seed") if sampling[name] == -1}
         sampling["stop"] = [argument_text("--stop", text) for text in sampling["stop"]]
@@ -73,6 +87,43 @@ class ReplyOptions:
         from monokernel.runtime.engine import Engine
 
         return Engine(max_batch=1, **self.engine_arguments)
+
+
+def _constraint(options: dict[str, str | None]) -> dict[str, Any]:
+    """The field of SamplingParams that the options set, if any."""
+    given = {name: value for name, value in options.items() if value is not None}
+    if not given:
+        return {}
+    if len(given) > 1:
+        raise click.UsageError(f"A reply takes one constraint, not {' and '.join(map(_flag, given))}.")
+    ((name, value),) = given.items()
+    field = name.removesuffix("_file")
+    source, text = (
+        (_flag(name), argument_text(_flag(name), value)) if field == name else (value, read_text(value))
+    )
+    return {field: _schema(text, source) if field == "json_schema" else text}
+
+
+def _schema(text: str, source: str) -> dict[str, Any]:
+    try:
+        schema = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        remedy = " To read that file, use --json-schema-file." if os.path.isfile(text) else ""
+        raise click.UsageError(f"{source} is not JSON: {error}.{remedy}") from None
+    if not isinstance(schema, dict):
+        raise click.UsageError(f'{source} must be a JSON object, such as {{"type": "integer"}}.')
+    return schema
+
+
+def check_one_reads_stdin(options: dict[str, Any], *readers: str) -> None:
+    """`readers` are those that the command has besides the options."""
+    readers += tuple(_flag(name) for name in _FILE_OPTIONS if options[name] == "-")
+    if len(readers) > 1:
+        raise click.UsageError(f"{readers[0]} and {readers[1]} cannot both come from stdin.")
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
 
 
 def _bias(text: str) -> tuple[int, float]:

@@ -6,11 +6,13 @@ import codecs
 import io
 import json
 import os
+import select
 import sys
 from collections.abc import Iterator
 from itertools import chain
 from typing import cast
 
+from monokernel import progress
 from monokernel.errors import MonokernelError
 
 MAX_TEXT_BYTES = 64 << 20
@@ -68,6 +70,23 @@ def read_lines(encoding: str | None = None) -> Iterator[str]:
             raise MonokernelError(f"{name} has a line over the limit of {MAX_TEXT_BYTES >> 20} MiB.")
     if line:
         yield line
+
+
+def notice_unread_stdin(remedy: str) -> None:
+    """Call this after all reading. It takes nothing and never waits: stdin may be a calling script's."""
+    if not sys.stdin or sys.stdin.isatty():
+        return
+    stdin = sys.stdin.buffer
+    if stdin.seekable():
+        position = stdin.tell()
+        unread = stdin.seek(0, os.SEEK_END) > position
+        stdin.seek(position)
+    else:  # A pipe that is still open counts, since its writer may be slow.
+        pipe = select.poll()
+        pipe.register(stdin, select.POLLIN)
+        unread = pipe.poll(0) != [(stdin.fileno(), select.POLLHUP)]
+    if unread:
+        progress.notice(f"Standard input was not read. {remedy}")
 
 
 def argument_text(name: str, text: str) -> str:

@@ -11,7 +11,7 @@ import click
 from monokernel.cli._input import BLOCK, Input
 from monokernel.cli._options import encoding_option
 from monokernel.cli._reply import ctrl_c_cancels, note, report, stream
-from monokernel.cli._reply_options import ReplyOptions, reply_options
+from monokernel.cli._reply_options import ReplyOptions, check_one_reads_stdin, reply_options
 from monokernel.errors import MonokernelError, PromptTooLongError
 
 if TYPE_CHECKING:
@@ -36,6 +36,7 @@ def command(*, path: str | None, encoding: str | None, **given: Any) -> None:
     Each line of stdin is a message. Ctrl-C stops a reply, and /help lists the commands. When the context
     fills, the oldest turns are dropped, with a notice.
     """
+    check_one_reads_stdin(given, "The messages")
     options = ReplyOptions.of(**given)
     with options.open_engine() as engine:
         chat, source = _Chat(engine, options, path), Input(encoding)
@@ -61,7 +62,8 @@ class _Chat:
             self._session = self._resume(self._path)
         else:
             self._session = engine.session(options.system, think=options.think)
-        # Learn now, and not after the first message, of a missing template or a file that cannot be written.
+        # Learn now, and not after the first message, of a missing template, a bad constraint or a file
+        # that cannot be written.
         self._with_room_for("")
         self._save()
 
@@ -111,10 +113,12 @@ class _Chat:
         """A fork whose turns were halved until the message and a fair reply fit."""
         params, context = self._options.params, self._engine.max_context
         reserve = context // 4 if params.max_tokens is None else min(params.max_tokens, context // 4)
+        reserve = max(reserve, params.min_tokens or 0)
         session, keep = self._session.fork(), len(self._session.turns)
+        nothing = replace(params, max_tokens=0, min_tokens=None)
         while True:
             try:
-                trial = session.fork().chat(text, replace(params, max_tokens=0), think=self._options.think)
+                trial = session.fork().chat(text, nothing, think=self._options.think)
                 if not keep or trial.result().prompt_tokens + reserve <= context:
                     return session
             except PromptTooLongError:

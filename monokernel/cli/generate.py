@@ -11,8 +11,8 @@ import click
 
 from monokernel.cli._options import encoding_option
 from monokernel.cli._reply import ctrl_c_cancels, report, stream
-from monokernel.cli._reply_options import ReplyOptions, reply_options
-from monokernel.cli._text import argument_text, read_text, write_text
+from monokernel.cli._reply_options import ReplyOptions, check_one_reads_stdin, reply_options
+from monokernel.cli._text import argument_text, notice_unread_stdin, read_text, write_text
 
 _TEMPLATE_OPTIONS = ("system", "think", "chat_template", "chat_template_file")
 
@@ -42,8 +42,8 @@ def command(
 ) -> None:
     """Stream a reply to a prompt.
 
-    The prompt is PROMPT, or -f FILE, or stdin. It is taken literally: backslashes and the spellings of
-    control tokens stay text.
+    The prompt is PROMPT, or -f FILE, or stdin. With both, PROMPT follows the file after a blank line. It is
+    taken literally: backslashes and the spellings of control tokens stay text.
     """
     if raw and any(given[name] is not None for name in _TEMPLATE_OPTIONS):
         raise click.UsageError(
@@ -51,13 +51,20 @@ def command(
         )
     if given["logprobs"] is not None and not as_json:
         raise click.UsageError("--logprobs needs --json, which prints them.")
-    if prediction == "-" and prompt is None and file in (None, "-"):
-        raise click.UsageError("The prompt and the prediction cannot both come from stdin.")
+    if prompt is None and file is None:
+        if sys.stdin and sys.stdin.isatty():
+            raise click.UsageError("There is no prompt. Give it as an argument, with -f FILE, or on stdin.")
+        file = "-"
+    files = {"The prompt": file, "--prediction": prediction}
+    check_one_reads_stdin(given, *(name for name, path in files.items() if path == "-"))
     options = ReplyOptions.of(**given)
     text = _prompt_text(prompt, file, encoding)
     if not text and not raw:
         raise click.UsageError("The prompt is empty. Give it as an argument, with -f FILE, or on stdin.")
     predicted = None if prediction is None else read_text(prediction, encoding)
+    notice_unread_stdin(
+        "To send it with PROMPT, add -f -." if file is None else "To send both, pipe both to -f -."
+    )
     messages = [{"role": "user", "content": text}]
     if options.system is not None:
         messages.insert(0, {"role": "system", "content": options.system})
@@ -77,11 +84,6 @@ def command(
 
 
 def _prompt_text(prompt: str | None, file: str | None, encoding: str | None) -> str:
-    if prompt is not None:
-        if file is not None:
-            raise click.UsageError("Give the prompt as an argument or with -f, not both.")
-        return argument_text("The prompt", prompt)
-    if file is None and sys.stdin and sys.stdin.isatty():
-        raise click.UsageError("There is no prompt. Give it as an argument, with -f FILE, or on stdin.")
     # The newline that ends a file is its editor's doing, or echo's.
-    return read_text("-" if file is None else file, encoding).removesuffix("\n")
+    read = None if file is None else read_text(file, encoding).removesuffix("\n")
+    return "\n\n".join(filter(None, (read, prompt and argument_text("The prompt", prompt))))

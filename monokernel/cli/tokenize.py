@@ -7,7 +7,7 @@ import json
 import click
 
 from monokernel.cli._options import encoding_option, model_option, pre_tokenizer_option
-from monokernel.cli._text import argument_text, read_text
+from monokernel.cli._text import argument_text, notice_unread_stdin, read_text
 
 
 @click.command("tokenize")
@@ -30,5 +30,6 @@ def command(
         text = read_text("-" if file is None else file, encoding, keep_line_ends=True)
     elif file is not None:
         raise click.UsageError("Give the text as an argument or with -f, not both.")
+    notice_unread_stdin("To tokenize it, give no other text.")
     tokenizer = load_tokenizer(model, pre_tokenizer=pre_tokenizer)
     click.echo(json.dumps(tokenizer.encode(argument_text("The text", text))))

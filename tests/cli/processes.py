@@ -10,7 +10,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 
 
-def start(*arguments, stdin=None, **environment):
+def start(*arguments, stdin=subprocess.DEVNULL, **environment):
     return subprocess.Popen(
         [sys.executable, "-m", "monokernel", *map(str, arguments)],
         cwd=ROOT,

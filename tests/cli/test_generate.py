@@ -1,9 +1,11 @@
 import json
+import os
 import signal
 
 import pytest
 
 from monokernel import Engine, SamplingParams
+from monokernel.cli._text import notice_unread_stdin
 from tests.cli.processes import start
 from tests.models import tiny_gguf
 
@@ -98,6 +100,38 @@ def test_the_prompt_is_taken_literally_from_an_argument_or_stdin(cli, generate, 
     assert prompts == [TYPED, TYPED, messages]
 
 
+def test_a_file_and_an_argument_make_one_prompt(cli, generate, prompts):
+    result = cli(*generate, "-f", "-", "Who wrote it?", stdin="A text.\n")
+    assert (prompts, "not read" in result.stderr) == (
+        [[{"role": "user", "content": "A text.\n\nWho wrote it?"}]],
+        False,
+    )
+
+
+def test_piped_text_that_goes_unread_gets_a_notice(cli, generate, prompts, tiny_model, tmp_path):
+    (tmp_path / "p").write_text("hi")
+    assert "not read. To send it with PROMPT, add -f -" in cli(*generate, "--raw", "hi", stdin="text").stderr
+    assert "not read" in cli(*generate, "--raw", "-f", tmp_path / "p", stdin="text").stderr
+    assert "not read" not in cli(*generate, "--raw", "hi", "--prediction", "-", stdin="text").stderr
+    assert "not read" in cli("tokenize", "-m", tiny_model, "hi", stdin="text").stderr
+    assert prompts == ["hi"] * 3
+
+
+@pytest.mark.parametrize(
+    ("data", "ended", "told"), [(b"x", True, True), (b"", False, True), (b"", True, False)]
+)
+def test_a_pipe_is_neither_read_nor_waited_for(monkeypatch, capsys, data, ended, told):
+    reading, writing = os.pipe()
+    with open(reading) as stdin, open(writing, "wb", 0) as writer:
+        writer.write(data)
+        if ended:
+            writer.close()
+        monkeypatch.setattr("sys.stdin", stdin)
+        notice_unread_stdin("")
+        writer.close()
+        assert ("not read" in capsys.readouterr().err, os.read(reading, 9)) == (told, data)
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_a_prompt_file_gives_what_its_author_typed(cli, generate, prompts, tmp_path, encoding, newline):
@@ -143,7 +177,15 @@ def test_an_unknown_pre_tokenizer_can_be_overridden(cli, refusal, generate, tmp_
         (["-f", "."], "cannot be read"),
         (["-f", "/dev/zero"], "limit of 64 MiB"),
         (["-f", "-", "--encoding", "klingon"], "no text encoding 'klingon'"),
-        (["hi", "-f", "p.txt"], "not both"),
+        (["hi", "-j", "{"], "--json-schema is not JSON"),
+        (["hi", "-j", __file__], "use --json-schema-file"),
+        (["hi", "-j", "null"], "must be a JSON object"),
+        (["hi", "-jf", __file__], "test_generate.py is not JSON"),
+        (["hi", "--grammar-file", "absent.gbnf"], "absent.gbnf cannot be read"),
+        (["hi", "--regex", "a", "--grammar-file", "g"], "not --grammar-file and --regex"),
+        (["hi", "--regex", "\udce9"], "--regex is not valid UTF-8"),
+        (["hi", "--min-tokens", 7], "max_tokens allows only 6"),
+        (["--grammar-file", "-"], "The prompt and --grammar-file cannot both come from stdin"),
         ([""], "empty"),
         (["\udce9"], "not valid UTF-8"),
         (["hi", "--temp", "hot"], "'hot'"),
