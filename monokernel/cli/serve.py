@@ -59,6 +59,6 @@ def command(
             "The API key travels in a header, so it must be ASCII, with no spaces, and not empty."
         )
     options = engine_arguments(**options)
-    config = ServerConfig(api_key, max_body, options["max_batch"] + max_queue, drain)
+    config = ServerConfig(api_key, max_body, options["max_batch"] + max_queue, drain, options["max_batch"])
     with listen(host, port) as listener, Engine(**options) as engine:
         serve(engine, listener, config)

@@ -7,7 +7,7 @@ import json
 import reprlib
 import secrets
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 from starlette.applications import Starlette
@@ -17,11 +17,14 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from monokernel.errors import MonokernelError
+from monokernel.limits import MAX_SLOTS
 from monokernel.runtime.engine import Engine
 from monokernel.runtime.server.errors import ApiError, invalid
+from monokernel.runtime.server.job import Defaults, Json, Served
 from monokernel.runtime.server.metrics import Metrics
-from monokernel.runtime.server.protocol import Json, Protocol, encode
-from monokernel.runtime.server.protocols import PROTOCOLS
+from monokernel.runtime.server.protocol import Endpoint, Protocol, Query, encode
+from monokernel.runtime.server.protocols import ENDPOINTS
 from monokernel.runtime.server.response import GenerationResponse
 
 #: A body this small is parsed in less time than the trip to a thread and back would take.
@@ -37,6 +40,11 @@ class ServerConfig:
     max_replies: int = 16 + 256
     #: How long a shutdown waits for those.
     drain_seconds: float = 30
+    #: The engine's `max_batch`.
+    slots: int = MAX_SLOTS
+    #: The model's name in responses, if not the engine's.
+    alias: str | None = None
+    defaults: Defaults = field(default_factory=Defaults)
 
 
 class Service:
@@ -44,25 +52,26 @@ class Service:
 
     def __init__(self, engine: Engine, config: ServerConfig) -> None:
         self._engine, self._config = engine, config
+        self._served = Served(engine, config.alias or engine.model_name, config.defaults)
         self._metrics = Metrics(engine)
         self._responses: set[GenerationResponse] = set()
         #: Set at the end of a drain.
         self._abandoned = False
         self._model = {
-            "id": engine.model_name,
+            "id": self._served.name,
             "object": "model",
             "created": int(time.time()),
             "owned_by": "monokernel",
             "max_model_len": engine.max_context,
         }
         routes = [
-            *(Route(api.path, partial(self._read, api), methods=["POST"]) for api in PROTOCOLS),
+            *(Route(api.path, partial(self._read, api), methods=["POST"]) for api in ENDPOINTS),
             Route("/v1/models", self._models),
             Route("/v1/models/{name:path}", self._models),
             Route("/health", self._health),
             Route("/metrics", self._scrape),
         ]
-        handlers = dict.fromkeys((ApiError, HTTPException, Exception), self._refuse)
+        handlers = dict.fromkeys((MonokernelError, RecursionError, HTTPException, Exception), self._refuse)
         self.app = Starlette(routes=routes, exception_handlers=handlers)
 
     def abandon_all(self) -> None:
@@ -70,29 +79,30 @@ class Service:
         for response in self._responses:
             response.abandon(_shutting_down())
 
-    async def _read(self, api: type[Protocol], request: Request) -> ASGIApp:
-        request.state.api = api
+    async def _read(self, api: type[Protocol] | type[Query], request: Request) -> ASGIApp:
         self._authorize(request)
         body = await self._read_body(request)
 
-        def parse() -> Protocol:
-            return api(_parse(body), self._engine)
+        def parse() -> Protocol | Query:
+            return api(_parse(body), self._served)
 
-        protocol = parse() if len(body) <= _SMALL_BYTES else await asyncio.to_thread(parse)
-        return partial(self._respond, protocol)
+        asked = parse() if len(body) <= _SMALL_BYTES else await asyncio.to_thread(parse)
+        if isinstance(asked, Protocol):
+            return partial(self._respond, asked)
+        answer = await asyncio.to_thread(encode, await asked.answer())
+        self._metrics.responses.labels(200).inc()
+        return Response(answer, media_type="application/json")
 
     async def _respond(self, protocol: Protocol, scope: Scope, receive: Receive, send: Send) -> None:
         if self._abandoned:
             raise _shutting_down()
-        limit = self._config.max_replies
-        if protocol.size > limit:
-            raise invalid(
-                "n", f"This server holds {limit:,} replies at once, not {protocol.size:,}. Ask for fewer."
-            )
-        if protocol.size + sum(response.unfinished for response in self._responses) > limit:
+        size, limit = protocol.job.size, self._config.max_replies
+        if size > limit:
+            raise invalid("n", f"This server holds {limit:,} replies at once, not {size:,}. Ask for fewer.")
+        if size + sum(response.unfinished for response in self._responses) > limit:
             message = f"The queue is full, at {limit:,} replies. Try again shortly, or raise --max-queue."
             raise ApiError(429, message, code="queue_full")
-        response = GenerationResponse(protocol, self._engine, self._metrics)
+        response = GenerationResponse(protocol, self._served, self._metrics, self._config.slots)
         self._responses.add(response)
         try:
             await response.run(scope, receive, send)
@@ -102,10 +112,10 @@ class Service:
 
     def _authorize(self, request: Request) -> None:
         if (key := self._config.api_key) is not None:
-            scheme, _, given = request.headers.get("authorization", "").partition(" ")
-            matches = secrets.compare_digest(given.strip().encode("latin-1"), key.encode())
-            if scheme.lower() != "bearer" or not matches:
-                message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
+            scheme, _, token = request.headers.get("authorization", "").partition(" ")
+            given = token if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")
+            if not any(secrets.compare_digest(g.strip().encode("latin-1"), key.encode()) for g in given):
+                message = "The API key is missing or wrong. Send it as a bearer token, or as `x-api-key`."
                 raise ApiError(401, message, code="invalid_api_key")
 
     async def _read_body(self, request: Request) -> bytearray:
@@ -142,17 +152,19 @@ class Service:
         return Response(self._metrics.text(), media_type="text/plain; version=0.0.4")
 
     async def _refuse(self, request: Request, error: Exception) -> Response:
-        if isinstance(error, ApiError):
-            refusal, headers = error, _ERROR_HEADERS.get(error.status, {})
+        if isinstance(error, MonokernelError | RecursionError):
+            refusal = ApiError.of(error)
+            headers = _ERROR_HEADERS.get(refusal.status, {})
         elif isinstance(error, HTTPException):
-            paths = " or ".join(api.path for api in PROTOCOLS)
+            paths = " or ".join(api.path for api in ENDPOINTS)
             hint = f"POST to {paths}, or GET /v1/models, /health or /metrics."
             refusal = ApiError(error.status_code, f"There is no {request.method} {request.url.path}. {hint}")
             headers = dict(error.headers or {})
         else:
             refusal, headers = ApiError(500, "The server failed. Its log has the traceback."), {}
         self._metrics.responses.labels(refusal.status).inc()
-        return _json(getattr(request.state, "api", Protocol).error(refusal), refusal.status, headers)
+        api = next((api for api in ENDPOINTS if request.url.path.startswith(api.path)), Endpoint)
+        return _json(api.error(refusal), refusal.status, headers)
 
 
 def _shutting_down() -> ApiError:

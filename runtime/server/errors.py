@@ -16,15 +16,19 @@ class ApiError(MonokernelError, ValueError):
         self, status: int, message: str, *, param: str | None = None, code: str | None = None
     ) -> None:
         super().__init__(message)
-        self.status = status
+        self.status, self.message, self.param, self.code = status, message, param, code
         kind = _TYPES.get(status, "invalid_request_error")
         self.body: dict[str, Any] = {
             "error": {"message": message, "type": kind, "param": param, "code": code}
         }
 
     @classmethod
-    def of(cls, refusal: MonokernelError) -> ApiError:
+    def of(cls, refusal: MonokernelError | RecursionError) -> ApiError:
         """For a request that the engine would not start. Agents compact their history on this code."""
+        if isinstance(refusal, ApiError):
+            return refusal
+        if isinstance(refusal, RecursionError):
+            return cls(400, "The request is nested too deeply. Flatten it.")
         too_long = isinstance(refusal, PromptTooLongError)
         return cls(400, str(refusal), code="context_length_exceeded" if too_long else None)
 

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import asyncio
+import math
+from collections.abc import Coroutine
 from time import perf_counter
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from monokernel.errors import MonokernelError
-from monokernel.runtime.engine import Engine
 from monokernel.runtime.server.choice import Choice
-from monokernel.runtime.server.errors import ApiError, invalid
+from monokernel.runtime.server.errors import ApiError
+from monokernel.runtime.server.job import Served
 from monokernel.runtime.server.metrics import Metrics
 from monokernel.runtime.server.protocol import Protocol
 
@@ -22,6 +24,8 @@ _STREAM_HEADERS = [
 ]
 #: The body for more tokens than this is written on a thread. With log-probabilities each is many objects.
 _FEW_TOKENS = 32
+#: Events are sent when so many bytes of them have gathered, if not before.
+_PIECE_BYTES = 32 << 10
 
 
 class GenerationResponse:
@@ -30,37 +34,36 @@ class GenerationResponse:
     Only the request's own task writes, so a client that does not read blocks nothing else.
     """
 
-    def __init__(self, protocol: Protocol, engine: Engine, metrics: Metrics) -> None:
+    def __init__(self, protocol: Protocol, served: Served, metrics: Metrics, slots: int) -> None:
+        job = protocol.job
         #: Replies that are in the engine, or on their way to it.
-        self.unfinished = protocol.size
+        self.unfinished = job.size
         #: Why the replies were abandoned.
         self.failure: ApiError | None = None
-        self._protocol, self._engine, self._metrics = protocol, engine, metrics
+        self._protocol, self._served, self._metrics = protocol, served, metrics
         self._arrived = perf_counter()
-        self._choices: list[Choice] = []
-        self._starting: asyncio.Task[None] | None = None
+        one_call = not job.parallel_tool_calls
+        self._choices = [Choice(i, one_call=one_call, streamed=protocol.stream) for i in range(job.size)]
+        # The engine serves in order of arrival. So replies that outnumber its slots join it a few at a time,
+        # and leave a slot for other requests.
+        self._at_once = job.size if job.size <= slots else max(slots - 1, 1)
+        self._places = asyncio.Semaphore(self._at_once)
+        #: The tasks that queue replies.
+        self._starters: set[asyncio.Task[None]] = set()
         self._news = asyncio.Event()
 
     def abandon(self, why: ApiError) -> None:
         if self.unfinished:
             self.failure = self.failure or why
-            if self._starting:
-                self._starting.cancel()
-            for choice in self._choices:
-                choice.generation.cancel()
+            self._cancel()
 
     async def run(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Raises ApiError if it fails before the response has begun."""
-        self._starting = starting = asyncio.create_task(self._start())
-        tasks = [starting, asyncio.create_task(self._watch(receive))]
+        tasks = [asyncio.create_task(self._watch(receive))]
         try:
-            await asyncio.wait([starting])
-            if not starting.cancelled():
-                starting.result()
+            await self._as_starter(self._start_first())
             collectors = [asyncio.create_task(self._collect(choice)) for choice in self._choices]
             tasks += collectors
-            if self.failure:
-                self.abandon(self.failure)
             if self._protocol.stream and not self.failure:
                 await asyncio.sleep(0)  # Set the device to work before the headers are written.
                 return await self._stream(send)
@@ -71,17 +74,35 @@ class GenerationResponse:
         finally:
             for task in tasks:
                 task.cancel()
-            for choice in self._choices:
-                choice.generation.cancel()
+            self._cancel()
 
-    async def _start(self) -> None:
+    def _cancel(self) -> None:
+        for task in self._starters:
+            task.cancel()
+        for choice in self._choices:
+            choice.cancel()
+
+    async def _as_starter(self, work: Coroutine[None, None, None]) -> None:
+        """Do `work` unless the request is abandoned meanwhile, and abandon it if the engine refuses."""
+        self._starters.add(task := asyncio.create_task(work))
+        await asyncio.wait([task])
         try:
-            async for generation in self._protocol.generate():
-                self._choices.append(Choice(len(self._choices), generation, one_call=self._protocol.one_call))
-        except MonokernelError as error:
-            self.failure = ApiError.of(error)
-        except RecursionError:
-            self.failure = invalid(None, "The request is nested too deeply. Flatten it.")
+            if not task.cancelled():
+                task.result()
+        except (MonokernelError, RecursionError) as error:
+            self.abandon(ApiError.of(error))
+
+    async def _start_first(self) -> None:
+        """Whatever would refuse any of the replies does so here, before the response has begun."""
+        await self._protocol.prepare()
+        job = self._protocol.job
+        for which in range(math.ceil(self._at_once / job.n), len(job.prompts)):
+            await job.check(which, self._served)
+        for choice in self._choices[: self._at_once]:
+            await self._start(choice)
+
+    async def _start(self, choice: Choice) -> None:
+        choice.begin(await self._protocol.job.start(choice.index, self._served))
 
     async def _whole(self) -> bytes:
         if sum(choice.tokens for choice in self._choices) <= _FEW_TOKENS:
@@ -95,11 +116,15 @@ class GenerationResponse:
 
     async def _collect(self, choice: Choice) -> None:
         try:
-            await choice.collect(self._news, self._arrived, self._metrics.observe)
+            async with self._places:
+                if not choice.generation and not self.failure:
+                    await self._as_starter(self._start(choice))
+                if choice.generation:
+                    await choice.collect(self._news, self._arrived, self._metrics.observe)
             if choice.cut_short:
                 self.abandon(ApiError(503, "The engine cancelled the reply. Send the request again."))
         except Exception as error:
-            fault = self._engine.stats().fault is not None
+            fault = self._served.engine.stats().fault is not None
             self.abandon(ApiError(503 if fault else 500, str(error), code="device_fault" if fault else None))
         finally:
             self.unfinished -= 1
@@ -107,15 +132,21 @@ class GenerationResponse:
 
     async def _stream(self, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        live = self._choices
+        live = list(self._choices)
         events = b"".join(map(self._protocol.opening, live))
         while live and not self.failure:
-            await self._news.wait()
+            if not any(choice.untaken or choice.completion for choice in live):
+                await self._news.wait()
             self._news.clear()
-            events += b"".join(map(self._protocol.progress, live))
-            if not self.failure:
-                events += b"".join(self._protocol.ending(choice) for choice in live if choice.completion)
-                live = [choice for choice in live if not choice.completion]
+            for choice in list(live):
+                events += self._protocol.progress(choice) if choice.untaken else b""
+                if choice.completion and not choice.untaken and not self.failure:
+                    events += self._protocol.ending(choice)
+                    live.remove(choice)
+                if len(events) > _PIECE_BYTES:
+                    await send({"type": "http.response.body", "body": events, "more_body": True})
+                    events = b""
+                    await asyncio.sleep(0)  # A write that does not block gives other streams no turn.
             if events and live:
                 await send({"type": "http.response.body", "body": events, "more_body": True})
                 events = b""

@@ -2,78 +2,33 @@
 
 from __future__ import annotations
 
-import re
 import reprlib
 import secrets
 import time
 from abc import abstractmethod
-from collections.abc import AsyncIterator
-from dataclasses import replace
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, FailFast, Field, TypeAdapter, ValidationInfo
+from pydantic import AfterValidator, Field
 
-from monokernel.errors import MonokernelError
-from monokernel.limits import MAX_TOP_LOGPROBS
 from monokernel.runtime.completion import Chunk
-from monokernel.runtime.engine import Engine
-from monokernel.runtime.generation import Generation
-from monokernel.runtime.params import SamplingParams
+from monokernel.runtime.server.body import JOINED, Body, Option, TopCount, only
 from monokernel.runtime.server.choice import Choice
 from monokernel.runtime.server.errors import ApiError, invalid
-from monokernel.runtime.server.protocol import Body, Json, Protocol, encode, event, only
+from monokernel.runtime.server.job import Job, Json, Served
+from monokernel.runtime.server.protocol import Protocol, encode, event
 from monokernel.runtime.validation import Strict
 
 #: Replies that one request may ask for.
 MAX_CHOICES = 128
 #: OpenAI's stand-in for the logarithm of zero, which JSON cannot spell.
 _LEAST_LOGPROB = -9999.0
-#: The options that SamplingParams has another name for.
-_RENAMED = {
-    "repetition_penalty": "repeat_penalty",
-    "repeat_last_n": "repeat_window",
-    "stop_token_ids": "stop_tokens",
-    "max_completion_tokens": "max_tokens",
-}
 _NO_SCHEMA = "Nothing enforces JSON or a schema, so ask for it in the prompt."
-
-
-def _option(value: Any, info: ValidationInfo) -> Any:
-    name = str(info.field_name)
-    if name == "logit_bias" and isinstance(value, dict):
-        value = {int(key) if re.fullmatch("[0-9]{1,10}", key) else key: bias for key, bias in value.items()}
-    elif name == "seed" and type(value) is int and -(2**63) <= value < 0:
-        value += 2**64
-    elif name == "top_k" and value == -1:
-        value = 0
-    ours = _RENAMED.get(name, name)
-    try:
-        SamplingParams(**{ours: value})
-    except MonokernelError as error:
-        raise invalid(name, str(error).replace(ours, name, 1)) from None
-    return value
 
 
 def _usage_flag(options: Json) -> Json:
     if not isinstance(flag := options.get("include_usage"), bool | None):
         raise invalid("include_usage", f"include_usage must be true or false, not {reprlib.repr(flag)}.")
     return options
-
-
-class _Part(Strict):
-    type: Annotated[Any, only("text", remedy="The model reads only text.")] = "text"
-    text: str
-
-
-_PARTS: TypeAdapter[list[_Part]] = TypeAdapter(Annotated[list[_Part], FailFast()])
-#: Makes one string of a list of text parts.
-JOINED = BeforeValidator(
-    lambda value: "".join(p.text for p in _PARTS.validate_python(value)) if isinstance(value, list) else value
-)
-_OPTION = AfterValidator(_option)
-#: A field that SamplingParams checks and takes.
-Option = Annotated[Any, _OPTION]
-TopCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 
 
 class _Prediction(Strict):
@@ -123,35 +78,29 @@ class Request(Body):
         *("prompt_cache_key", "prompt_cache_retention"),
     )
 
-    def params(self) -> SamplingParams:
-        """Of two names for one option, the later field holds."""
+    def sampling(self) -> Json:
         options: Json = {"logprobs": self.top_logprobs if self.logprobs else None}
         if self.repetition_penalty is not None:  # Under this name it covers the whole context.
             options["repeat_window"] = -1
-        for name, field in self.__pydantic_fields__.items():
-            if _OPTION in field.metadata and (value := getattr(self, name)) is not None:
-                options[_RENAMED.get(name, name)] = value
-        return SamplingParams(**options)
+        return options | super().sampling()
+
+    def job(self, prompts: list[Any], **options: Any) -> Job:
+        """`options` are further fields of the job."""
+        prediction = self.prediction.content if self.prediction else None
+        job = Job(prompts=prompts, sampling=self.sampling(), n=self.n, prediction=prediction, **options)
+        if job.size > MAX_CHOICES:
+            raise invalid("n", f"A request may ask for {MAX_CHOICES} replies, not {job.size:,}. Split it.")
+        return job
 
 
 class OpenAI(Protocol):
-    """`n` replies to each of `prompts`. `options` are further arguments for `Engine.agenerate`."""
-
-    def __init__(
-        self, request: Request, engine: Engine, prompts: list[Any], id_prefix: str, kind: str, **options: Any
-    ) -> None:
-        self.size, self.stream = len(prompts) * request.n, request.stream
-        if self.size > MAX_CHOICES:
-            raise invalid("n", f"A request may ask for {MAX_CHOICES} replies, not {self.size:,}. Split it.")
-        self._engine, self._prompts, self._n, self._params = engine, prompts, request.n, request.params()
-        self._options: Json = options | {
-            "prediction": request.prediction.content if request.prediction else None
-        }
+    def __init__(self, request: Request, served: Served, job: Job, id_prefix: str, kind: str) -> None:
+        self.job, self.stream, self._served = job, request.stream, served
         self._head: Json = {
             "id": id_prefix + secrets.token_hex(12),
             "object": kind,
             "created": int(time.time()),
-            "model": engine.model_name,
+            "model": served.name,
         } | ({"usage": None} if request.stream_options.get("include_usage") else {})
 
     @abstractmethod
@@ -160,15 +109,6 @@ class OpenAI(Protocol):
 
     @abstractmethod
     def _logprobs(self, choice: Choice, chunk: Chunk) -> Json: ...
-
-    async def generate(self) -> AsyncIterator[Generation]:
-        """A prompt's replies take successive seeds."""
-        for prompt in self._prompts:
-            for index in range(self._n):
-                params = self._params
-                if index and params.seed is not None:
-                    params = replace(params, seed=(params.seed + index) % 2**64)
-                yield await self._engine.agenerate(prompt, params, **self._options)
 
     def whole(self, choices: list[Choice]) -> bytes:
         entries = [
@@ -194,7 +134,7 @@ class OpenAI(Protocol):
         return event(self._head | {"choices": [_framed(choice, entry)]})
 
     def _entry(self, choice: Choice, chunk: Chunk) -> Json:
-        scores = {} if self._params.logprobs is None else {"logprobs": self._logprobs(choice, chunk)}
+        scores = {} if self.job.sampling["logprobs"] is None else {"logprobs": self._logprobs(choice, chunk)}
         return self._content(choice, chunk) | scores
 
     def _scored_tokens(self, chunk: Chunk) -> list[Json]:
@@ -206,14 +146,14 @@ class OpenAI(Protocol):
 
     def _token(self, token: int, logprob: float) -> Json:
         """A token that is part of a character is spelled with escapes, so that no two look alike."""
-        data = self._engine.tokenizer.token_bytes(token, special=True)
+        data = self._served.engine.tokenizer.token_bytes(token, special=True)
         text = data.decode(errors="backslashreplace")
         return {"token": text, "logprob": max(logprob, _LEAST_LOGPROB), "bytes": list(data)}
 
     def _usage(self, choices: list[Choice]) -> Json:
         """A prompt counts once, however many replies it has."""
         completions = [choice.completion for choice in choices if choice.completion]
-        firsts = completions[:: self._n]
+        firsts = completions[:: self.job.n]
         prompt, made = sum(first.prompt_tokens for first in firsts), sum(choice.tokens for choice in choices)
         accepted, drafted = sum(c.accepted for c in completions), sum(c.drafted for c in completions)
         return {

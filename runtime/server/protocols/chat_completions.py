@@ -8,15 +8,14 @@ from typing import Annotated, Any
 from pydantic import Field, ValidationInfo, WrapValidator, field_validator
 
 from monokernel.runtime.completion import Chunk, ToolCall
-from monokernel.runtime.engine import Engine
+from monokernel.runtime.server.body import JOINED, Effort, check_count, only
 from monokernel.runtime.server.choice import Choice
 from monokernel.runtime.server.errors import invalid
-from monokernel.runtime.server.protocol import Json, only
-from monokernel.runtime.server.protocols._openai import JOINED, OpenAI, Request
+from monokernel.runtime.server.job import Json, Served
+from monokernel.runtime.server.protocols._openai import OpenAI, Request
 from monokernel.runtime.validation import Strict
 
 _UNSET: tuple[object, ...] = (None, False, "", [], {})
-_OWN_SWITCH = 'Use "none", or give the template its own switch in chat_template_kwargs.'
 
 
 class _Message(Strict):
@@ -56,7 +55,7 @@ class _Request(Request):
     parallel_tool_calls: bool = True
     tools: list[Annotated[_Tool, WrapValidator(_tool)]] = Field(default_factory=list, fail_fast=True)
     tool_choice: Annotated[Any, only("auto", "none", remedy='Use "auto" or "none".')] = "auto"
-    reasoning_effort: Annotated[Any, only("none", remedy=_OWN_SWITCH)] = None
+    reasoning_effort: Effort | None = None
     chat_template_kwargs: dict[Any, Any] | None = None
 
     @field_validator("logprobs")
@@ -70,16 +69,19 @@ class _Request(Request):
 class ChatCompletions(OpenAI):
     path = "/v1/chat/completions"
 
-    def __init__(self, body: Json, engine: Engine) -> None:
-        request = _Request.read(body)
+    def __init__(self, body: Json, served: Served) -> None:
+        check_count(served, body.get("messages"))
+        request = _Request.read(body, served)
+        job = request.job(
+            [request.input],
+            tools=request.tools,
+            tool_choice=request.tool_choice,
+            parallel_tool_calls=request.parallel_tool_calls,
+            reasoning_effort=request.reasoning_effort,
+            template_args=request.chat_template_kwargs,
+        )
         kind = "chat.completion.chunk" if request.stream else "chat.completion"
-        options = {
-            "tools": request.tools if request.tools and request.tool_choice == "auto" else None,
-            "think": False if request.reasoning_effort else None,
-            "template_args": request.chat_template_kwargs,
-        }
-        super().__init__(request, engine, [request.input], "chatcmpl-", kind, **options)
-        self.one_call = not request.parallel_tool_calls
+        super().__init__(request, served, job, "chatcmpl-", kind)
 
     def opening(self, choice: Choice) -> bytes:
         return self._event(choice, {"delta": {"role": "assistant", "content": ""}})
@@ -103,4 +105,4 @@ def _call(call: ToolCall) -> Json:
     return {"id": call["id"], "type": "function", "function": function}
 
 
-PROTOCOL = ChatCompletions
+ENDPOINTS = (ChatCompletions,)

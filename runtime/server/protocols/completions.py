@@ -8,11 +8,11 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, FailFast, Field, ValidationError, WrapValidator
 
 from monokernel.runtime.completion import Chunk
-from monokernel.runtime.engine import Engine
+from monokernel.runtime.server.body import TopCount
 from monokernel.runtime.server.choice import Choice
 from monokernel.runtime.server.errors import invalid
-from monokernel.runtime.server.protocol import Json
-from monokernel.runtime.server.protocols._openai import OpenAI, Option, Request, TopCount
+from monokernel.runtime.server.job import Json, Served
+from monokernel.runtime.server.protocols._openai import OpenAI, Request
 
 _Prompt = str | Annotated[list[int], Field(fail_fast=True)]
 
@@ -29,18 +29,20 @@ def _prompts(prompt: Any, check: Any) -> Any:
 
 class _Request(Request):
     input: Annotated[list[_Prompt], FailFast(), WrapValidator(_prompts)] = Field(alias="prompt")
-    max_tokens: Option = 16
     # Here `logprobs` is the count, and asks for log-probabilities by being there.
     top_logprobs: TopCount = Field(0, alias="logprobs")
     logprobs: Annotated[bool, BeforeValidator(lambda _: True)] = False
+
+    def sampling(self) -> Json:
+        return {"max_tokens": 16} | super().sampling()
 
 
 class Completions(OpenAI):
     path = "/v1/completions"
 
-    def __init__(self, body: Json, engine: Engine) -> None:
-        request = _Request.read(body)
-        super().__init__(request, engine, request.input, "cmpl-", "text_completion")
+    def __init__(self, body: Json, served: Served) -> None:
+        request = _Request.read(body, served)
+        super().__init__(request, served, request.job(request.input), "cmpl-", "text_completion")
         self._characters_sent: Counter[Choice] = Counter()
 
     def _content(self, choice: Choice, chunk: Chunk) -> Json:
@@ -48,7 +50,7 @@ class Completions(OpenAI):
 
     def _logprobs(self, choice: Choice, chunk: Chunk) -> Json:
         entries, offsets = self._scored_tokens(chunk), []
-        for data in map(self._engine.tokenizer.token_bytes, chunk.token_ids):
+        for data in map(self._served.engine.tokenizer.token_bytes, chunk.token_ids):
             offsets.append(self._characters_sent[choice])
             self._characters_sent[choice] += sum(byte & 0xC0 != 0x80 for byte in data)
         return {
@@ -59,4 +61,4 @@ class Completions(OpenAI):
         }
 
 
-PROTOCOL = Completions
+ENDPOINTS = (Completions,)

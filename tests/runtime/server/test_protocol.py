@@ -143,14 +143,14 @@ def test_a_stop_string_is_never_sent(scripted, stream):
 
 def test_the_template_gets_its_arguments_the_joined_parts_and_no_unwanted_tools(scripted):
     engine = scripted.engine.say("ok")
-    parts = [{"type": "text", "text": "Be "}, {"type": "text", "text": "brief"}]
+    parts = [{"type": "text", "text": "Be"}, {"type": "text", "text": "brief"}]
     extras = {"chat_template_kwargs": {"mood": "Glad"}, "reasoning_effort": "none"}
     scripted.chat(
         [{"role": "developer", "content": parts}], tools=TOOLS, tool_choice="none", extra_body=extras
     )
     assert (
         engine.spell(engine.fake.seen)
-        == "GladFalse<|im_start|>system\nBe brief<|im_end|><|im_start|>assistant!"
+        == "GladFalse<|im_start|>system\nBe\nbrief<|im_end|><|im_start|>assistant!"
     )
 
 
@@ -194,10 +194,9 @@ def said(content):
         ({"tools": [{"type": "web_search"}]}, "web_search"),
         ({"tools": TOOLS}, "no place for tools"),
         (said([{"type": "image_url", "image_url": {"url": "data:,"}}]), "image_url"),
-        ({"reasoning_effort": "high"}, "reasoning_effort"),
-        ({"mirostat": 2}, "mirostat"),
+        ({"reasoning_effort": "huge"}, "reasoning_effort"),
         ({"temperature": "hot"}, "temperature"),
-        ({"max_completion_tokens": -1}, "max_completion_tokens"),
+        ({"max_completion_tokens": -2}, "max_completion_tokens"),
         ({"logit_bias": {"9999": 1}}, "logit_bias"),
         ({"top_logprobs": 2}, "needs logprobs"),
         ({"n": 129}, "n must"),
@@ -224,7 +223,6 @@ def test_what_cannot_be_honoured_gets_a_400_that_names_it(real, fields, named, s
         ({"stream_options": {"include_usage": "yes"}}, "include_usage", "must be true or false, not 'yes'."),
         ({"tools": [*TOOLS, {"function": {}}]}, "tools", "tools[1].function.name is missing."),
         (said([{"text": 1}]), "messages", "messages[0].content[0].text must be a string, not 1."),
-        ({"input": "a"}, "input", "The field 'input' is not supported."),
         ({"\ud800": 1, "top_p": 2}, "top_p", "top_p must be a number from 0 to 1, not 2."),
     ],
 )

@@ -1,0 +1,136 @@
+"""What a request asks of the engine, whatever its protocol, and what the server adds to that."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Literal
+
+from monokernel.runtime.engine import Engine
+from monokernel.runtime.generation import Generation
+from monokernel.runtime.params import SamplingParams
+from monokernel.runtime.server.log import UnknownFields
+
+Json = dict[str, Any]
+
+#: What templates call their thinking switch.
+_SWITCHES = ("enable_thinking", "thinking")
+
+
+@dataclass(frozen=True, slots=True)
+class Defaults:
+    """For what a request leaves unsaid."""
+
+    #: Fields of SamplingParams.
+    sampling: Mapping[str, Any] = field(default_factory=dict)
+    think: bool | None = None
+    reasoning_effort: str | None = None
+    template_args: Mapping[str, Any] = field(default_factory=dict)
+    parse_special: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Served:
+    """The model as this server offers it."""
+
+    engine: Engine
+    #: What responses call the model.
+    name: str
+    defaults: Defaults
+    unknown: UnknownFields = field(default_factory=UnknownFields)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """`n` replies to each of `prompts`. A prompt is a list of messages, a text or a list of token ids."""
+
+    prompts: list[Any]
+    #: The fields of SamplingParams that the request sets, constraints included.
+    sampling: Json = field(default_factory=dict)
+    n: int = 1
+    prediction: str | None = None
+
+    # For messages.
+    tools: list[Json] | None = None
+    #: "none" hides the tools.
+    tool_choice: Literal["auto", "none", "required"] = "auto"
+    #: The one tool that must be called.
+    tool_name: str | None = None
+    parallel_tool_calls: bool = True
+    think: bool | None = None
+    #: "none" switches thinking off. Any other switches it on, and goes to the template.
+    reasoning_effort: str | None = None
+    template_args: Json | None = None
+    continue_final_message: bool = False
+
+    #: For texts.
+    parse_special: bool | None = None
+
+    @property
+    def size(self) -> int:
+        return len(self.prompts) * self.n
+
+    async def start(self, index: int, served: Served) -> Generation:
+        """Queue one of the replies. Those to one prompt take successive seeds."""
+        which, repeat = divmod(index, self.n)
+        params = self._params(served.defaults)
+        if repeat and params.seed is not None:
+            params = replace(params, seed=(params.seed + repeat) % 2**64)
+        return await self._generate(which, params, served)
+
+    async def check(self, which: int, served: Served) -> None:
+        """Raise what a reply to that prompt would, and queue nothing."""
+        await self._generate(which, SamplingParams(max_tokens=0), served)
+
+    async def count_tokens(self, served: Served) -> int:
+        """Those of the first prompt."""
+        return await served.engine.acount_tokens(self.prompts[0], **self._prompt_options(0, served.defaults))
+
+    async def _generate(self, which: int, params: SamplingParams, served: Served) -> Generation:
+        options = self._prompt_options(which, served.defaults) | self._call_options
+        return await served.engine.agenerate(
+            self.prompts[which], params, prediction=self.prediction, **options
+        )
+
+    def _params(self, defaults: Defaults) -> SamplingParams:
+        return SamplingParams(**{**defaults.sampling, **self.sampling})
+
+    @cached_property
+    def _call_options(self) -> Json:
+        if self.tool_name is None:
+            choice = "required" if self.tool_choice == "required" else None
+            return {"tool_choice": choice, "parallel_tool_calls": self.parallel_tool_calls}
+        if self.tool_name not in ("auto", "none", "required"):
+            return {"tool_choice": self.tool_name}
+        # The engine would take this name for a mode, so it is offered the one tool.
+        tools = [tool for tool in self.tools or () if tool["function"]["name"] == self.tool_name]
+        return {"tools": tools, "tool_choice": "required", "parallel_tool_calls": False}
+
+    def _prompt_options(self, which: int, defaults: Defaults) -> Json:
+        prompt = self.prompts[which]
+        if isinstance(prompt, str):
+            special = defaults.parse_special if self.parse_special is None else self.parse_special
+            return {"parse_special": special}
+        if not prompt or not isinstance(prompt[0], Mapping):
+            return {}
+        return self._template_options(defaults) | {
+            "tools": self.tools if self.tools and self.tool_choice != "none" else None,
+            "continue_final_message": self.continue_final_message,
+        }
+
+    def _template_options(self, defaults: Defaults) -> Json:
+        """Whatever a request says about thinking comes before all that the server says."""
+        think, arguments = None, {}
+        for source in (defaults, self):
+            own, effort = source.template_args or {}, source.reasoning_effort
+            if effort not in (None, "none"):
+                think, arguments["reasoning_effort"] = True, effort
+            if switches := [own[name] for name in _SWITCHES if isinstance(own.get(name), bool)]:
+                think = switches[0]
+            if source.think is not None or effort == "none":
+                think = bool(source.think) and effort != "none"
+            if think is not None:
+                arguments.pop("thinking", None)
+            arguments |= own
+        return {"think": think, "template_args": arguments or None}
