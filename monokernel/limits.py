@@ -24,6 +24,8 @@ MAX_TOP_LOGPROBS = 20
 MAX_LOGIT_BIASES = 1024
 #: Tokens that one row drafts for a step.
 MAX_DRAFT = 7
+#: Tokens in a row that a grammar may force within a burst. A longer run is evaluated as a prompt is.
+MAX_FORCED = 32
 
 # How drafts are chosen. runtime/backends/reference/drafting.py uses these as the kernel does.
 #: Tokens that are compared before a place in the text. Each that matches scores a point, and each point

@@ -62,6 +62,7 @@ class Completion:
     #: Prompt tokens whose KV was reused.
     cached_tokens: int
     #: Forward passes after the prompt. The prompt's last pass gives the first token.
+    #: Tokens that a grammar forces share passes.
     steps: int
     #: Tokens that speculation proposed, and those of them that proved right.
     drafted: int
@@ -69,6 +70,8 @@ class Completion:
     model: str
     device: str
     timings: Timings
+    #: The one of `stop` that ended the reply, if any did.
+    stop_string: str | None = None
 
     @property
     def message(self) -> dict[str, Any]:

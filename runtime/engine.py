@@ -6,8 +6,9 @@ import asyncio
 import os
 import reprlib
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,9 @@ from monokernel.runtime.chat import storage
 from monokernel.runtime.chat.parsers.stream import ReplyParser
 from monokernel.runtime.chat.session import Session
 from monokernel.runtime.chat.transcript import Transcript
+from monokernel.runtime.constraints.constraint import GuidedReply
+from monokernel.runtime.constraints.grammars import grammar_of
+from monokernel.runtime.constraints.lexicon import Lexicon
 from monokernel.runtime.generation import Generation
 from monokernel.runtime.params import SamplingParams, resolve
 from monokernel.runtime.prompts import Messages, Prompt, Prompts, TokenIds, Tools
@@ -95,6 +99,7 @@ class Engine:
         self._runner = Runner(self._device, min(burst, MAX_BURST))
         self._pump = Pump(self._runner)
         self._prompts = Prompts(model, self.max_context)
+        self._lexicon = Lexicon(model.tokenizer, tuple(model.end_tokens), self.config.vocab)
         self._close = weakref.finalize(self, self._runner.close)
 
     def generate(
@@ -277,16 +282,24 @@ class Engine:
             predicted=bool(predicted),
             max_length=min(len(tokens) + room, self.max_context),
         )
-        return Reply(
+        return self._reply_class(params, parser)(
             tokens,
             sampling,
             max_tokens=params.max_tokens,
             end_tokens=self._end_tokens,
             stream=self.tokenizer.stream(),
-            stops=StopFilter(params.stop) if params.stop else None,
+            stops=StopFilter(params.stop, self.tokenizer.split_markers) if params.stop else None,
             parser=parser,
             prediction=predicted,
+            min_tokens=params.min_tokens or 0,
         )
+
+    def _reply_class(self, params: SamplingParams, parser: ReplyParser | None) -> Callable[..., Reply]:
+        if (grammar := grammar_of(params, parser, self.tokenizer)) is None:
+            return Reply
+        matcher = self._lexicon.matcher(grammar)
+        self._device.prepare_guides()
+        return partial(GuidedReply, matcher, self.config.vocab)
 
     def _start(self, reply: Reply) -> Generation:
         self._check_open()

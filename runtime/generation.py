@@ -70,7 +70,7 @@ class Generation:
         self._runner.wait(reply)
         if reply.error:
             raise reply.error
-        decoded, whole = reply.sampled - 1, joined(reply.chunks)
+        decoded, whole = reply.sampled - reply.undecoded, joined(reply.chunks)
         scored = reply.sampling is not None and reply.sampling.logprobs is not None
         admitted_at = reply.admitted_at or reply.finished_at
         first_token_at = reply.first_token_at or reply.finished_at
@@ -96,6 +96,7 @@ class Generation:
                 total_s=reply.finished_at - reply.submitted_at,
                 decode_tokens_per_s=decoded / decode_s if decoded > 0 and decode_s else None,
             ),
+            stop_string=reply.stop_string,
         )
 
     async def aresult(self) -> Completion:

@@ -141,12 +141,20 @@ class Sampling:
     #: Draft tokens from the slot's own sequence, and from its prediction. Drafts never change the tokens.
     lookup: bool = False
     predicted: bool = False
-    #: The length past which drafts must not take the sequence.
+    #: The length past which drafts and forced tokens must not take the sequence.
     max_length: int = 2**31 - 1
+    #: Each token comes from `Device.guide`, or is picked among those that it allows, whatever their bias.
+    guided: bool = False
 
     @property
     def drafts(self) -> bool:
-        return self.lookup or self.predicted
+        """A guided row does not, since each draft would need a mask of its own."""
+        return (self.lookup or self.predicted) and not self.guided
+
+    @property
+    def leaps(self) -> bool:
+        """Whether only the device knows how far a step takes the row."""
+        return self.lookup or self.predicted or self.guided
 
     @property
     def penalises(self) -> bool:

@@ -10,6 +10,7 @@
 #include "gemm/project.cuh"
 #include "model/stages.cuh"
 #include "model/step.cuh"
+#include "sampling/guide.cuh"
 #include "sampling/sample.cuh"
 
 namespace mk {
@@ -37,7 +38,8 @@ extern "C" __global__ void __launch_bounds__(kThreads + 32 * kProducerWarps, 1)
       // clang-format on
     }
     if (launch.kind == kPrefill && launch.steps > 1) read_stop_request(launch);
-    sync_grid(launch);  // hands over the head's input, and publishes this step's KV, tokens and marks
+    if (kGuided) sampling::consult_guides(launch);
+    sync_grid(launch);  // hands over the head's input, and publishes this step's KV, tokens, marks and masks
     if (launch.kind != kPrefill) read_stop_request(launch), gemm::project(launch, tape, Head{launch});
     tape.end_step();
     if (launch.kind != kPrefill) sampling::sample(launch);

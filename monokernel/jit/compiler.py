@@ -84,8 +84,8 @@ class Source:
     shared_bytes: int
 
 
-def step_kernel(plan: Plan, rows: int) -> Source:
-    configs = (kernel_header(plan, rows, lean=lean) for lean in range(3))
+def step_kernel(plan: Plan, rows: int, *, guided: bool = False) -> Source:
+    configs = (kernel_header(plan, rows, lean=lean, guided=guided) for lean in range(3))
     return Source([Program("monokernel.cu", config, plan.arch) for config in configs], plan.shared_bytes)
 
 

@@ -19,16 +19,20 @@ def repack_header(types: Iterable[str]) -> str:
     return config({"AllTypes": type_set(types)}, [structs.REPACK.source])
 
 
-def kernel_header(plan: Plan, rows: int, *, lean: int = 0, extra: Sequence[str] = ()) -> str:
+def kernel_header(
+    plan: Plan, rows: int, *, lean: int = 0, guided: bool = False, extra: Sequence[str] = ()
+) -> str:
     """A `lean` build waits for less at a time, which takes fewer registers and gives the same bits.
 
     At 1 it holds less of a projection's input. At 2, attention's keys and values take turns as well.
+    Only a `guided` build takes guided rows.
     `extra` has the declarations of a probe that is compiled with the kernel's configuration.
     """
     t = plan.tuning
     constants: dict[str, float] = {
         **model_constants(plan),
         "Rows": rows,
+        "Guided": guided,
         "PageSize": PAGE_SIZE,
         "Split": t.split,
         "Q8": plan.kv_type == "q8",

@@ -14,6 +14,7 @@ from monokernel.jit.plan import Plan
 from monokernel.limits import (
     MAX_BURST,
     MAX_END_TOKENS,
+    MAX_FORCED,
     MAX_ROWS,
     MAX_STOP_TOKENS,
     MAX_TOP_LOGPROBS,
@@ -50,6 +51,7 @@ class Uses(IntEnum):
     USES_PENALTIES = 8
     USES_LOGPROBS = 16
     USES_DRAFTS = 32
+    USES_GUIDE = 64
 
 
 class TokenBits(IntEnum):
@@ -66,6 +68,13 @@ class TokenBits(IntEnum):
     TOKEN_CONFIRMED = 2**27
 
 
+class Ruling(IntEnum):
+    """What a guide may rule for a row instead of a forced token. No vocabulary reaches these."""
+
+    UNDER_MASK = 2**24 - 3
+    STALLED = 2**24 - 2
+
+
 _SCALARS = {
     "int": "i4",
     "u32": "u4",
@@ -75,7 +84,7 @@ _SCALARS = {
     "uint2": "2u4",
     "uint4": "4u4",
 }
-_SHARED_LIMITS = """MAX_TOP_LOGPROBS MAX_LOGIT_BIASES MAX_DRAFT
+_SHARED_LIMITS = """MAX_TOP_LOGPROBS MAX_LOGIT_BIASES MAX_DRAFT MAX_FORCED
 LONGEST_MATCH ALIGNED_BONUS ALIGNED_REACH MOST_MISSES"""
 #: Fields this large start a cache line of their own.
 _LINE = 128
@@ -179,6 +188,8 @@ TAPE_SPAN = Struct("TapeSpan", "u64 start", "u64 layer_bytes", "u64 bytes")
 COUNTERS = Struct("Counters", "u32 epoch", "u32 barriers")
 #: And for one that extends its burst: whether that goes on, and from which rows.
 CONTINUATION = Struct("Continuation", "u32 runs", f"int position[{MAX_ROWS}]", f"int token[{MAX_ROWS}]")
+#: What a step found in a slot's guide: its length, and the token after the slot's last row or a Ruling.
+VERDICT = Struct("Verdict", "int length", "int token")
 #: In mapped host memory. The host writes `stop`, a burst's id, and `prompt`; the kernel writes the rest, a
 #: line for each step. The launches of a burst take turns with the two halves of the lines.
 MAILBOX = Struct(
@@ -229,6 +240,9 @@ LAUNCH = Struct(
     "Sharing sharing",
     f"RowArgs rows[{MAX_ROWS}]",
     f"Options options[{MAX_ROWS}]",
+    "const Guide* guides",
+    "u32 patience",  # Polls for which a step waits for a mask.
+    f"int guide_lengths[{MAX_ROWS}]",  # As the burst begins.
     uses=[ROW_ARGS, OPTIONS, SHARING],
 )
 REPACK = Struct(
@@ -246,6 +260,20 @@ REPACK = Struct(
 def block_maxima(plan: Plan) -> int:
     """Maxima that each block reports for a row: enough for about 128 in all, which bound top-k from below."""
     return next((count for count in (1, 2, 4, 8) if count * plan.blocks >= 128), TILE)
+
+
+def mask_quads(plan: Plan) -> int:
+    return ceil_div(plan.config.vocab, 128)
+
+
+def guide_struct(plan: Plan) -> Struct:
+    """One for each slot, in mapped host memory, which only the host writes.
+
+    It writes `tag` last: twice the length, plus 1 with a mask. `forced` is a ring, by position.
+    """
+    return Struct(
+        "Guide", "u32 tag", f"u32 forced[{MAX_FORCED}]", f"uint4 mask[{mask_quads(plan)}]", spread=True
+    )
 
 
 def workspace_structs(plan: Plan) -> tuple[Struct, Struct]:
@@ -283,7 +311,9 @@ def workspace_structs(plan: Plan) -> tuple[Struct, Struct]:
         f"SoftmaxPart softmax_parts[{MAX_ROWS}][{plan.blocks}]",
         f"u64 matches[{MAX_ROWS}]",
         f"uint2 candidates[{MAX_ROWS}][{vocab}]",
-        uses=[COUNTERS, CONTINUATION, MARK, SOFTMAX_PART, stream],
+        f"Verdict verdicts[2][{MAX_ROWS}]",
+        f"uint4 masks[{MAX_ROWS}][{mask_quads(plan)}]",
+        uses=[COUNTERS, CONTINUATION, MARK, SOFTMAX_PART, VERDICT, stream],
         spread=True,
     )
 
@@ -301,6 +331,8 @@ def declarations(plan: Plan) -> list[str]:
         TAPE_SPAN,
         COUNTERS,
         CONTINUATION,
+        VERDICT,
+        guide_struct(plan),
         MAILBOX,
         *workspace_structs(plan),
         trace_struct(plan),
@@ -308,7 +340,7 @@ def declarations(plan: Plan) -> list[str]:
     ]
     return [
         *(f"constexpr int {_cpp_name(name)} = {getattr(limits, name)};" for name in _SHARED_LIMITS.split()),
-        *map(enum_source, (LaunchKind, Mode, Uses, TokenBits, Wait, Stage, Moment)),
+        *map(enum_source, (LaunchKind, Mode, Uses, TokenBits, Ruling, Wait, Stage, Moment)),
         *(struct.source for struct in structs),
     ]
 

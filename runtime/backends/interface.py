@@ -13,7 +13,19 @@ from monokernel.limits import MAX_ROWS, PREFILL_CHUNK
 from monokernel.runtime.backends.pace import Pace
 from monokernel.runtime.params import Sampling
 
-__all__ = ["Burst", "Capacity", "Detail", "Device", "Logprobs", "Row", "Sampling", "Slice", "Span", "Wide"]
+__all__ = [
+    "Burst",
+    "Capacity",
+    "Detail",
+    "Device",
+    "Guide",
+    "Logprobs",
+    "Row",
+    "Sampling",
+    "Slice",
+    "Span",
+    "Wide",
+]
 
 PREFILL_CHOICES = ("auto", "wide", "steps")
 
@@ -81,11 +93,25 @@ class Logprobs:
 class Detail:
     """All that one sampling row made in a step."""
 
-    #: The token that `Burst.read` gave, then one more for each draft that was accepted.
+    #: The token that `Burst.read` gave, then one more for each accepted draft or forced row.
     tokens: Sequence[int]
     drafted: int
     #: One for each token, if the row asked for them.
     logprobs: Sequence[Logprobs] | None
+
+
+@dataclass(frozen=True, slots=True)
+class Guide:
+    """What the host knows of a guided slot's sequence. The device may be behind it, or a token ahead."""
+
+    length: int
+    #: The sequence's last tokens, up to MAX_FORCED: at least all that come after the slot's row.
+    forced: Sequence[int] = ()
+    #: Which tokens may come next, if that is known yet. Token t has bit t % 32 of word t // 32.
+    mask: NDArray[np.uint32] | None = None
+
+    def token_at(self, position: int) -> int:
+        return self.forced[position - self.length]
 
 
 @dataclass(frozen=True, slots=True)
@@ -136,7 +162,7 @@ PageRun = tuple[int, int, Sequence[int]]
 
 
 class Burst(Protocol):
-    """Steps in progress. Read it to its end, or close it, before any use of the device but `extend`."""
+    """Steps in progress. Read it to its end, or close it, before any call but `extend` and `guide`."""
 
     def read(self) -> list[int] | None:
         """Wait for the next step, and return a token for each sampling row, in row order.
@@ -146,7 +172,7 @@ class Burst(Protocol):
         """
 
     def details(self) -> list[Detail] | None:
-        """The step that was just read, for each sampling row. None if no row drafts or wants logprobs."""
+        """The step that was just read, for each sampling row. None if no row leaps or wants logprobs."""
 
     def stop(self) -> None:
         """Ask the burst to end within a step. Any thread may call this, at any time."""
@@ -157,6 +183,8 @@ class Burst(Protocol):
 
 #: Stands for the token of a row whose logits were not all finite.
 NON_FINITE = -1
+#: And for that of a guided row whose mask was late.
+STALLED = 2**24 - 2
 
 
 class Device(Protocol):
@@ -185,6 +213,18 @@ class Device(Protocol):
         The device appends the tokens that it samples. `prediction` is what the reply will probably resemble.
         """
 
+    def prepare_guides(self) -> None:
+        """Do now whatever would delay the first launch with a guided row. Any thread may, at any time."""
+
+    def guide(self, slot: int, guide: Guide) -> None:
+        """Call it before each `decode` with a guided row, and then whenever there is more to know.
+
+        A step looks at the guide just before it samples. A row that is short of the guide's length takes its
+        token from there, and in the next step brings as many forced tokens along as a draft could. A row
+        at that length samples under the mask. Any other waits a little, and then gives STALLED and runs
+        again. A step in which all stall ends the burst. A mask may change once its token has been read.
+        """
+
     def prefill(self, spans: Sequence[Span]) -> Burst:
         """Fill the KV of `spans`, each of its own slot, and compute no logits. Each step reads as [].
 
@@ -199,7 +239,7 @@ class Device(Protocol):
         burst ends early after a step that samples an end token for a row that stops there. `steps` is at
         most MAX_BURST.
 
-        A row that drafts may advance several positions in a step, in rows that are free: those short of
+        A row that leaps may advance several positions in a step, in rows that are free: those short of
         NARROW_ROWS, or of `capacity.rows` in a launch that has more. It stays within its mapped pages and
         its `max_length`, and the burst ends early once it has no room there for a step.
         """

@@ -45,14 +45,19 @@ class Decode:
     extend_at: int | None = None
     #: The requests that get a token from each step, in row order.
     sampling: list[Request] = field(default_factory=list)
-    #: The other requests, each with the number of tokens evaluated once the first step has run.
+    #: Those of them that are guided.
+    guided: list[Request] = field(default_factory=list)
+    #: The requests with rows that do not sample, each with the number of tokens evaluated by the last such.
+    #: A launch with any has one step.
     prefilling: list[tuple[Request, int]] = field(default_factory=list)
 
     def add(self, request: Request, count: int) -> None:
         self.rows += request.rows(count)
-        if request.samples_within(count):
+        if (how := request.sampling) and request.samples_within(count):
             self.sampling.append(request)
-        else:
+            self.guided += [request] * how.guided
+            count -= 1
+        if count:
             self.prefilling.append((request, request.evaluated + count))
 
     def commit(self, steps_run: int) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from monokernel.errors import MonokernelError
-from monokernel.runtime.backends.interface import Detail, Row, Sampling, Span
+from monokernel.runtime.backends.interface import Detail, Guide, Row, Sampling, Span
 
 
 @dataclass(eq=False, slots=True)
@@ -32,6 +32,14 @@ class Request:
     #: What the reply will probably resemble, for `sampling.predicted`.
     prediction: Sequence[int] = ()
 
+    #: How many of its first tokens the caller gave, and how many it has made, an end token included.
+    prompt_tokens: int = field(init=False)
+    sampled: int = 0
+    #: Set if the burst in progress can do no more for it: it has changed its `sampling`, or gone far ahead.
+    outran_burst: bool = False
+    #: Set while it is guided and its guide has no mask.
+    lacks_mask: bool = False
+
     cancelled: bool = False
     #: Set last, so that a thread that sees it also sees the whole outcome.
     done: bool = False
@@ -51,6 +59,14 @@ class Request:
     leader: Request | None = None
     shared: int = 0
 
+    def __post_init__(self) -> None:
+        self.prompt_tokens = len(self.tokens)
+
+    @property
+    def pending(self) -> int:
+        """How many rows the host must give it, up to and with one that samples, or to the end."""
+        return len(self.tokens) - self.evaluated
+
     @property
     def reusable(self) -> int:
         """How many first positions need only their KV, from the cache or a prefill. The next needs logits."""
@@ -63,10 +79,10 @@ class Request:
 
     def samples_within(self, count: int) -> bool:
         """Whether its next `count` rows end in the one that samples."""
-        return self.sampling is not None and self.evaluated + count == len(self.tokens)
+        return self.sampling is not None and count == self.pending
 
     def rows(self, count: int) -> list[Row]:
-        start, last = self.evaluated, len(self.tokens) - 1
+        start, last = self.evaluated, self.evaluated + self.pending - 1
         return [
             Row(self.slot, position, token, self.sampling if position == last else None)
             for position, token in enumerate(self.tokens[start : start + count], start)
@@ -87,6 +103,14 @@ class Request:
     def take_token(self, token: int, detail: Detail | None, place: int) -> None:
         """Take the token at this place among those of its step. All but the first followed a draft."""
         raise TypeError("this request does not sample")
+
+    def guide(self) -> Guide:
+        raise TypeError("this request is not guided")
+
+    @staticmethod
+    def make_masks(requests: Sequence[Request]) -> None:
+        """Give each of these, which are of this class, the mask that it lacks, or else fail it."""
+        raise TypeError("this request is not guided")
 
     def take_logits(self, logits: NDArray[np.float32]) -> None:
         raise TypeError("this request does not score")

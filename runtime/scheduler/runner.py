@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from monokernel.errors import MonokernelError
-from monokernel.runtime.backends.interface import NON_FINITE, Burst, Device
+from monokernel.runtime.backends.interface import NON_FINITE, Burst, Detail, Device
 from monokernel.runtime.scheduler.batch import Decode, Pause, Prefill, Score, Setup, WidePrefill, WideScore
 from monokernel.runtime.scheduler.request import Request
 from monokernel.runtime.scheduler.scheduler import Scheduler
@@ -65,7 +65,7 @@ class Runner:
         #: The work of that burst.
         self._batch: Prefill | Decode | WidePrefill = Decode(Setup())
         self._steps_read = 0
-        #: Whether the turn's holder is waiting for the device, with no update half made.
+        #: Whether the turn's holder is waiting for the device or for masks, with no update half made.
         self._reading = False
         self._prompt_tokens = self._cached_tokens = self._generated_tokens = 0
         self._fault: str | None = None
@@ -176,6 +176,7 @@ class Runner:
             case Prefill():
                 self._burst = self._device.prefill(list(batch.spans.values()))
             case Decode():
+                self._catch_up(batch)
                 self._burst = self._device.decode(batch.rows, batch.steps)
             case WidePrefill():
                 self._burst = self._device.prefill_wide(batch.work)
@@ -191,6 +192,33 @@ class Runner:
         self._batch, self._steps_read = batch, 0
         if self._inbox or self.closed:  # Whoever arrived just now found no burst to stop.
             self._stop_burst()
+        if isinstance(batch, Decode):
+            self._send_masks(batch.guided)
+
+    def _catch_up(self, batch: Decode) -> None:
+        """Tell the device of the tokens that it did not sample itself."""
+        for request in batch.sampling:
+            if request.outran_burst and request.sampling and request.sampling.reads_history:
+                self._device.set_tokens(request.slot, request.tokens, request.prediction)
+            request.outran_burst = False
+        for request in batch.guided:
+            self._device.guide(request.slot, request.guide())
+
+    def _send_masks(self, guided: list[Request]) -> None:
+        """The step that needs them is running, and will look for them when it is nearly over."""
+        if not (late := [request for request in guided if request.lacks_mask and not request.done]):
+            return
+        for request in late:
+            if request.evaluated + 1 < len(request.tokens):  # This step needs only the first forced token.
+                self._device.guide(request.slot, request.guide())
+        self._reading = True
+        late[0].make_masks(late)
+        self._reading = False
+        for request in late:
+            if request.done:
+                self._retire(request)
+            else:
+                self._device.guide(request.slot, request.guide())
 
     def _set_up(self, setup: Setup) -> None:
         for slot, first, pages in setup.mappings:
@@ -202,7 +230,8 @@ class Runner:
                 self._device.set_tokens(request.slot, request.tokens, request.prediction)
             if request.admitted_at is None:
                 request.admitted_at = perf_counter()
-                self._prompt_tokens += len(request.tokens)
+                self._prompt_tokens += request.prompt_tokens
+                self._generated_tokens += request.sampled
                 self._cached_tokens += request.cached_tokens
 
     def _deliver(self, request: Request, logits: NDArray[np.float32]) -> None:
@@ -215,11 +244,11 @@ class Runner:
 
     def _read_step(self, burst: Burst) -> bool:
         """Deliver one step's tokens, and say whether the device is free for the next launch."""
-        batch, sampling = self._batch, []
+        batch, sampling, guided = self._batch, [], []
         # The device is busy with the step, so this delays no token.
         self._scheduler.record_some()
         if isinstance(batch, Decode):
-            sampling = batch.sampling
+            sampling, guided = batch.sampling, batch.guided
             if self._steps_read == batch.extend_at and (
                 more := self._scheduler.extend(batch, self._steps_read)
             ):
@@ -231,25 +260,34 @@ class Runner:
             self._steps_read += 1
             batch.commit(self._steps_read)
             self._fault = None
-            details = burst.details()
+            details, outrun = burst.details(), False
             for index, request in enumerate(sampling):
-                self._receiver, detail = request, details[index] if details else None
-                for place, token in enumerate(detail.tokens if detail else (tokens[index],)):
-                    if not request.done:  # The device may have run past its end.
-                        self._generated_tokens += 1
-                        request.take_token(token, detail, place)
-                        if request.done:
-                            self._retire(request)
-            self._receiver = None
-            if NON_FINITE in tokens:
+                if not request.done:  # The device may have run past its end.
+                    outrun |= self._hand_over(request, tokens[index], details[index] if details else None)
+            if NON_FINITE in tokens or (details and any(NON_FINITE in each.tokens for each in details)):
                 # A NaN spreads to the earlier positions of its step, whose KV others would reuse.
                 self._recover()
                 return not self._inbox
             # After the last step, launch again before the caller gets to look at its token.
-            if self._steps_read < batch.steps:
+            if self._steps_read < batch.steps and not outrun:
+                if guided:
+                    self._send_masks(guided)
                 return False
         self._close_burst()
         return not self._inbox
+
+    def _hand_over(self, request: Request, token: int, detail: Detail | None) -> bool:
+        """Give a request its tokens of one step, and say whether the later steps must be dropped."""
+        self._receiver, before = request, request.sampled
+        for place, each in enumerate(detail.tokens if detail else (token,)):
+            request.take_token(each, detail, place)
+            if request.done or request.outran_burst:
+                break
+        self._generated_tokens += request.sampled - before
+        if request.done:
+            self._retire(request)
+        self._receiver = None
+        return request.outran_burst and not request.done
 
     def _retire(self, request: Request) -> None:
         self._stop_burst()

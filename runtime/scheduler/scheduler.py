@@ -26,7 +26,7 @@ def _lead(steps: int) -> int:
 
 def _stride(request: Request) -> int:
     """The most rows that a decoding request has in a step, and so the most positions that it advances."""
-    return 1 + MAX_DRAFT if request.sampling and request.sampling.drafts else 1
+    return 1 + MAX_DRAFT if request.sampling and request.sampling.leaps else 1
 
 
 class Scheduler:
@@ -171,7 +171,7 @@ class Scheduler:
             setup.copies.append((rest.page, target))
         request.evaluated, request.recorded, request.leader = length, length - length % PAGE_SIZE, None
         if request.admitted_at is None:
-            request.cached_tokens = length
+            request.cached_tokens = min(length, request.prompt_tokens)
         setup.joining.append(request)
 
     def _grow(self, request: Request) -> None:
@@ -241,7 +241,7 @@ class Scheduler:
     def _step(self, setup: Setup, requests: list[Request], *, alone: bool) -> Batch:
         """A decode if some row can sample, and else a prefill. A score takes turns with either."""
         pending = {
-            request: (len(request.tokens) if request.sampling else request.score_from) - request.evaluated
+            request: request.pending if request.sampling else request.score_from - request.evaluated
             for request in requests
             if not request.paused
         }

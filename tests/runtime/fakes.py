@@ -1,13 +1,24 @@
 """A device whose "model" is a checksum, so that any misplaced token, page or position shows in its output."""
 
+import math
 import threading
 from dataclasses import replace
 from itertools import chain
 
 import numpy as np
 
-from monokernel.limits import MAX_BURST, MAX_DRAFT, PAGE_SIZE, WIDE_TILE
-from monokernel.runtime.backends.interface import NON_FINITE, Capacity, Detail, Logprobs, Row, Sampling, Wide
+from monokernel.limits import MAX_BURST, MAX_DRAFT, MAX_FORCED, PAGE_SIZE, WIDE_TILE
+from monokernel.runtime.backends.interface import (
+    NON_FINITE,
+    STALLED,
+    Capacity,
+    Detail,
+    Logprobs,
+    Row,
+    Sampling,
+    Wide,
+)
+from monokernel.runtime.backends.reference.sampling import allowed_by
 from monokernel.runtime.reply import Reply
 from monokernel.runtime.scheduler.pages import pages_for
 from monokernel.runtime.scoring import Scoring
@@ -23,6 +34,10 @@ def next_token(tokens):
     return sum((index + 1) * (token + 7) for index, token in enumerate(tokens)) % VOCAB
 
 
+def nearest_allowed(token, allowed):
+    return int((np.roll(allowed, -token).argmax() + token) % len(allowed))
+
+
 def continuation(prompt, count):
     tokens = list(prompt)
     for _ in range(count):
@@ -34,7 +49,8 @@ class ChecksumDevice:
     """Stores tokens as its KV, and asserts every rule of the Device interface.
 
     With `runs_ahead` a whole launch is computed at once, as by a GPU that outruns its reader. A row that
-    drafts guesses from its prediction, and leaves its wrong guesses in the KV. An extension's mappings take
+    drafts guesses from its prediction, and leaves its wrong guesses in the KV. A mask or a ban
+    moves a pick to the next token that is allowed. An extension's mappings take
     effect as late as they may. Until a pass's last layer its cells hold a mark that no other row can read.
     """
 
@@ -57,7 +73,8 @@ class ChecksumDevice:
         self._tables = [[] for _ in range(slots)]
         #: For each (page, offset), its token and a hash of the whole sequence up to it.
         self._kv = {}
-        self._histories = {}
+        self._histories, self._guides = {}, {}
+        self.vocab, self.stalls = VOCAB, 0
         self._late_mappings = []
         #: The rows from which an extension would go on.
         self._sequel = None
@@ -85,6 +102,16 @@ class ChecksumDevice:
     def set_tokens(self, slot, tokens, prediction=()):
         self._check_idle()
         self._histories[slot] = list(tokens), prediction
+
+    def prepare_guides(self):
+        pass
+
+    def guide(self, slot, guide):
+        assert len(guide.forced) <= MAX_FORCED
+        self._guides[slot] = replace(guide, mask=None if guide.mask is None else guide.mask.copy())
+
+    def pick_among(self, sequence, allowed):
+        return nearest_allowed(self.pick(sequence), allowed)
 
     def decode(self, rows, steps=1):
         self._check_idle()
@@ -230,37 +257,60 @@ class ChecksumDevice:
         end = min(len(self._tables[row.slot]) * PAGE_SIZE, row.sampling.max_length - 1)
         return end - row.position - 1
 
-    def _detail(self, row, token):
-        how, tokens, draft = row.sampling, [token], []
+    def _sample(self, row, sequence):
+        allowed = np.ones(self.vocab, bool)
+        if row.sampling.guided:
+            guide = self._guides[row.slot]
+            if len(sequence) < guide.length:
+                return guide.token_at(len(sequence))
+            if len(sequence) > guide.length or guide.mask is None:
+                self.stalls += 1
+                return STALLED
+            allowed = allowed_by(guide.mask, self.vocab)
+        unbanned = allowed.copy()
+        unbanned[[token for token, bias in row.sampling.logit_bias if bias == -math.inf]] = False
+        if unbanned.all():
+            return self.pick(sequence)
+        return self.pick_among(sequence, unbanned if unbanned.any() else allowed)
+
+    def _detail(self, row, seen):
+        how, draft, sequence = row.sampling, [], self._sequence(row.slot, row.position + 1)
+        tokens, most = [self._sample(row, sequence)], min(MAX_DRAFT, self._room(row))
         if how.reads_history:
             history, prediction = self._histories[row.slot]
-            assert history == self._sequence(row.slot, row.position + 1), "set_tokens was not called"
+            assert history[: row.position] == sequence[:-1], "set_tokens was not called"
             if how.drafts:
-                draft = prediction[len(history) - how.reply_start :][: min(MAX_DRAFT, self._room(row))]
-            for position, guess in enumerate(draft, row.position + 1):
-                self._evaluate(row.slot, position, guess)
-                if tokens == draft[: position - row.position]:
-                    tokens.append(self.pick(history + tokens))
-            history += tokens
+                draft = prediction[len(sequence) - how.reply_start :][:most]
+        if how.guided:
+            draft = [seen[row.slot].token_at(at) for at in range(len(sequence), seen[row.slot].length)][:most]
+        for position, guess in enumerate(draft, row.position + 1):
+            self._evaluate(row.slot, position, guess)
+            if tokens == draft[: position - row.position]:
+                tokens.append(self._sample(row, sequence + tokens))
+        if how.reads_history:
+            history[row.position : row.position + len(tokens)] = row.token, *tokens[:-1]
         logprobs = None if how.logprobs is None else [Logprobs(token, -token / 8, ()) for token in tokens]
         return Detail(tokens, len(draft), logprobs)
 
     def _run(self, rows, steps):
-        self._sequel = None
+        self._sequel, seen = None, dict(self._guides)
         for _ in range(steps):
-            picks = self._step(rows, lambda row: row.sampling)
+            self._step(rows, lambda row: False)
             rows = [row for row in rows if row.sampling]
-            made = [self._detail(row, token) for row, token in zip(rows, picks, strict=True)]
-            detailed = any(row.sampling.drafts or row.sampling.logprobs is not None for row in rows)
-            yield picks, made if detailed else None
-            rows = [
-                Row(row.slot, row.position + len(detail.tokens), detail.tokens[-1], row.sampling)
-                for row, detail in zip(rows, made, strict=True)
-            ]
+            made, seen = [self._detail(row, seen) for row in rows], dict(self._guides)
+            detailed = any(row.sampling.leaps or row.sampling.logprobs is not None for row in rows)
+            yield [detail.tokens[0] for detail in made], made if detailed else None
+            rows = list(map(_next_row, rows, made))
             ends = any(token in (NON_FINITE, *self._end_tokens) for detail in made for token in detail.tokens)
-            if ends or any(row.sampling.drafts and self._room(row) < 0 for row in rows):
+            stalled = all(detail.tokens[-1] == STALLED for detail in made)
+            if ends or stalled or any(row.sampling.leaps and self._room(row) < 0 for row in rows):
                 return
         self._sequel = rows
+
+
+def _next_row(row, detail):
+    tokens = [token for token in (row.token, *detail.tokens) if token != STALLED]
+    return Row(row.slot, row.position + len(tokens) - 1, tokens[-1], row.sampling)
 
 
 class Burst:

@@ -2,6 +2,8 @@
 
 from unittest.mock import patch
 
+import numpy as np
+
 from monokernel import Engine
 from monokernel.loader.synthetic.shapes import Shape
 from monokernel.loader.text.vocabulary import TokenType
@@ -31,7 +33,10 @@ def llama3_gguf(path):
 
 
 class ScriptedDevice(ChecksumDevice):
-    """Answers every prompt with `script`. `seen` is the last prompt, as read back from KV."""
+    """Answers every prompt with `script`. `seen` is the last prompt, as read back from KV.
+
+    Under a mask it spells as much of the script as it may, and else takes the first token that is allowed.
+    """
 
     def __init__(self, max_context, slots):
         super().__init__(slots, max_context)
@@ -42,6 +47,17 @@ class ScriptedDevice(ChecksumDevice):
     def decode(self, rows, steps=1):
         self._reply_start = next(row.sampling.reply_start for row in rows if row.sampling)
         return super().decode(rows, steps)
+
+    def pick_among(self, context, allowed):
+        def spell(ids):
+            return b"".join(self.tokenizer.token_bytes(token, special=True) for token in ids)
+
+        self.seen, said = context[: self._reply_start], context[self._reply_start :]
+        script, done = spell(self.script), spell(said)
+        rest = script[len(done) :] if script.startswith(done) else b""
+        tokens = [token for token in np.flatnonzero(allowed).tolist() if token < len(self.tokenizer)]
+        fitting = [token for token in tokens if rest.startswith(spell([token]))]
+        return max(fitting, key=lambda token: len(spell([token])), default=tokens[0])
 
     def _next_of_script(self, context):
         index = len(context) - self._reply_start
@@ -55,6 +71,7 @@ class ScriptedEngine(Engine):
         self.fake = ScriptedDevice(max_context, slots)
         with patch("monokernel.runtime.engine.open_device", lambda *_: self.fake):
             super().__init__(model, max_context=max_context, **options)
+        self.fake.tokenizer, self.fake.vocab = self.tokenizer, self.config.vocab
 
     def say(self, *script):
         """Set the reply: these ids, or this text and then the end token."""

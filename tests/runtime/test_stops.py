@@ -7,14 +7,14 @@ from monokernel.runtime.stops import StopFilter
 def test_the_start_of_a_stop_string_is_never_streamed():
     stops = StopFilter(["END"])
     assert [stops.push(piece) for piece in ("ok", " EN", "D!")] == ["ok", " ", ""]
-    assert stops.stopped
+    assert stops.found
 
 
 def test_a_false_start_is_released():
     stops = StopFilter(["END"])
     assert [stops.push(piece) for piece in ("EN", "ERGY E")] == ["", "ENERGY "]
     assert stops.flush() == "E"
-    assert not stops.stopped
+    assert not stops.found
 
 
 @settings(max_examples=300)
@@ -28,7 +28,7 @@ def test_the_text_is_cut_as_if_read_a_character_at_a_time(pieces, strings):
     stops, streamed = StopFilter(strings), ""
     for piece in pieces:
         streamed += stops.push(piece)
-        if stops.stopped:
+        if stops.found:
             break
     assert streamed + stops.flush() == expected
-    assert stops.stopped == (expected != whole)
+    assert bool(stops.found) == (expected != whole)

@@ -10,6 +10,7 @@
 #include "common/warp.cuh"
 #include "config.cuh"
 #include "sampling/draft.cuh"
+#include "sampling/guide.cuh"
 #include "sampling/history.cuh"
 #include "sampling/penalties.cuh"
 
@@ -46,8 +47,9 @@ INLINE void begin_launch(const Launch& launch) {
   __syncthreads();
 }
 
-// Nothing, unless a row drafts or has penalties.
+// Nothing, unless a row is guided, drafts or has penalties.
 INLINE void begin_step(const Launch& launch) {
+  if (kGuided) sampling::add_forced_rows(launch, !extends(launch) && shared().step.index == 0);
   if (launch.uses & kUsesDrafts) sampling::draft(launch);
   if (launch.uses & kUsesHistory) sampling::record_tokens(launch);
   if (launch.uses & kUsesPenalties) sampling::mark_tokens(launch);
@@ -68,14 +70,16 @@ INLINE bool ends_burst(const Launch& launch, int source, int token) {
 // there is one.
 //
 // A draft is *confirmed* if it is the very token that the row before it sampled. A sequence goes on from the
-// first of its rows that confirms none, so it is the one that it would have been with no drafts.
+// first of its rows that confirms none, so it is the one that it would have been with no drafts. A forced
+// row is a draft that is always confirmed. A row that has stalled goes on from where it was.
 INLINE bool end_step(const Launch& launch) {
   Step& step = shared().step;
   if (uniform_warp_id() == 0) {
     const int row = lane_id() % kRows, behind = (row + 1) % kRows, index = step.index, rows = step.rows;
     const bool live = lane_id() < rows;
     const int source = live ? step.source[row] : 0, slot = step.slot[row], position = step.position[row],
-              token = step.sampled[row];
+              token = kGuided && live ? sampling::guided_token(launch, row) : step.sampled[row];
+    const bool stalls = kGuided && token == kStalled;
     const bool samples = live && launch.rows[source].mode != kSilent,
                ends = ends_burst(launch, source, token);
     const bool drafted = lane_id() + 1 < rows && step.source[behind] == source;
@@ -84,11 +88,13 @@ INLINE bool end_step(const Launch& launch) {
     const u32 before = (1u << row) - 1, rejects = __ballot_sync(kAllLanes, drafted && !confirms),
               closes = __ballot_sync(kAllLanes, !drafted);
     const bool goes_on = samples && !confirms && (rejects & before) <= (closes & before);
-    const bool full =
-        launch.rows[source].uses & kUsesDrafts && position >= launch.options[source].last_position;
+    const bool full = launch.rows[source].uses & (kUsesDrafts | kGuided * kUsesGuide) && !stalls &&
+                      position >= launch.options[source].last_position;
+    const int next_position = position + !stalls, next_token = stalls ? step.token[row] : token;
 
     const u32 samplers = __ballot_sync(kAllLanes, samples), going_on = __ballot_sync(kAllLanes, goes_on);
-    const bool cut_short = __any_sync(kAllLanes, goes_on && (ends || full)) || step.cut_short,
+    const bool all_stall = kGuided && !__any_sync(kAllLanes, goes_on && !stalls);
+    const bool cut_short = __any_sync(kAllLanes, goes_on && (ends || full)) || step.cut_short || all_stall,
                last = cut_short || index + 1 == launch.steps;
     // With no sampling row, one packet says "done".
     if (block_id() == kBlocks - 1 && (samplers ? samples : lane_id() == 0))
@@ -97,7 +103,7 @@ INLINE bool end_step(const Launch& launch) {
                        drafted * kTokenDrafted | confirms * kTokenConfirmed);
 
     __syncwarp();  // the old rows have been read
-    if (goes_on) step.set(count_below(going_on, row), source, slot, position + 1, token);
+    if (goes_on) step.set(count_below(going_on, row), source, slot, next_position, next_token);
     if (lane_id() == 0) {
       ++step.index, ++step.epoch;
       step.rows = __popc(going_on), step.last = last, step.cut_short = cut_short;

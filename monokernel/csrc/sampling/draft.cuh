@@ -53,40 +53,49 @@ INLINE void search_text(const Launch& launch, int row) {
   if (lane_id() == 0 && best) atomicMax(&launch.workspace->matches[row], u64(step.epoch) << 32 | best);
 }
 
-// One warp, with a lane for each row, deals out the free rows one at a time and fills them.
-INLINE void insert_drafts(const Launch& launch, bool drafts, Drafter drafter) {
-  Step& step = shared().step;
-  const int row = lane_id() % kRows, rows = step.rows;
-  const bool live = lane_id() < rows;
-  const int source = step.source[row], slot = step.slot[row], position = step.position[row],
-            token = step.token[row];
-  const u64 found = drafts ? launch.workspace->matches[row] : 0;
-  const u32 match = found >> 32 == step.epoch ? u32(found) : 0;
-  const int start = index_of(match), confidence = int(match >> 26) - drafter.misses;
-  const int wanted = match ? min(min(confidence, (start < 0 ? -1 : position) - start),
-                                 launch.options[source].last_position - position)
-                           : 0;
-  int count = 0, free = kRows - rows;
+// A warp, with a lane for each row, deals out the free rows one at a time. Returns this row's share.
+INLINE int deal_rows(int wanted) {
+  int count = 0, free = kRows - shared().step.rows;
 #pragma unroll 1
   for (int round = 0; round < kMaxDraft; ++round) {
     const u32 asking = __ballot_sync(kAllLanes, round < wanted);
-    count += round < wanted && count_below(asking, row) < free;
+    count += round < wanted && count_below(asking, lane_id() % kRows) < free;
     free -= __popc(asking);
   }
+  return count;
+}
 
-  const int* text = text_of(launch, row);
+// The same warp puts `count` rows behind each row, with the tokens `token_at(0)` and on.
+template <class TokenAt>
+INLINE void insert_rows(int count, TokenAt token_at) {
+  Step& step = shared().step;
+  const int row = lane_id() % kRows;
+  const bool live = lane_id() < step.rows;
+  const int source = step.source[row], slot = step.slot[row], position = step.position[row];
+  int tokens[1 + kMaxDraft] = {step.token[row]};
+#pragma unroll
+  for (int i = 0; i < kMaxDraft; ++i) tokens[1 + i] = i < count ? token_at(i) : 0;
   const int end = inclusive_sum(live + count), first = end - count - 1;
   __syncwarp();  // the old rows have been read
-
-  int tokens[1 + kMaxDraft] = {token};
-#pragma unroll
-  for (int i = 0; i < kMaxDraft; ++i) tokens[1 + i] = i < count ? text[start + i] : 0;
-  if (drafts && block_id() == 0)
-    launch.drafters[slot] = {drafter.cursor, drafter.misses, position, start, count};
 #pragma unroll
   for (int i = 0; i <= kMaxDraft; ++i)
     if (live && i <= count) step.set(first + i, source, slot, position + i, tokens[i]);
   if (lane_id() == 31) step.rows = end;
+}
+
+INLINE void insert_drafts(const Launch& launch, bool drafts, Drafter drafter) {
+  const Step& step = shared().step;
+  const int row = lane_id() % kRows, position = step.position[row];
+  const u64 found = drafts ? launch.workspace->matches[row] : 0;
+  const u32 match = found >> 32 == step.epoch ? u32(found) : 0;
+  const int start = index_of(match), confidence = int(match >> 26) - drafter.misses;
+  const int wanted = match ? min(min(confidence, (start < 0 ? -1 : position) - start),
+                                 options_of(launch, row).last_position - position)
+                           : 0;
+  const int count = deal_rows(wanted), *text = text_of(launch, row);
+  if (drafts && block_id() == 0)
+    launch.drafters[step.slot[row]] = {drafter.cursor, drafter.misses, position, start, count};
+  insert_rows(count, [&](int i) { return text[start + i]; });
 }
 
 // Adds draft rows behind each row that drafts.

@@ -9,6 +9,7 @@
 #include "common/types.cuh"
 #include "common/warp.cuh"
 #include "config.cuh"
+#include "sampling/guide.cuh"
 #include "sampling/history.cuh"
 #include "sampling/scores.cuh"
 
@@ -50,8 +51,8 @@ INLINE float penalised(float logit, Mark mark, const Options& options) {
   return fminf(fmaxf(logit, -kLargestLogit), kLargestLogit);
 }
 
-// Scores this block's tokens for the rows with penalties, which the head left out. The model's own logits
-// stay as they are, for log-probabilities.
+// Scores this block's tokens for the rows with penalties or guides, which the head left out. The model's own
+// logits stay as they are, for log-probabilities.
 INLINE void apply_penalties(const Launch& launch) {
   constexpr u32 kHeld = min_of(ceil_div(ceil_div(kVocabTiles, kBlocks) * kTile, kThreads), 5);
   Workspace& work = *launch.workspace;
@@ -60,15 +61,18 @@ INLINE void apply_penalties(const Launch& launch) {
 #pragma unroll 1
   for (int r = 0; r < shared().step.rows; ++r) {
     if (!(args_of(launch, r).uses & kUsesPenalties)) continue;
+    const u32* mask = kGuided ? mask_of(launch, r) : nullptr;
     u64 best = 0;
 #pragma unroll 1
     for (u32 first = thread_id(); first < count; first += kHeld * kThreads) {
       float logits[kHeld];
       Mark marks[kHeld];
+      u32 allowed[kHeld];
 #pragma unroll
       for (u32 i = 0; i < kHeld; ++i) {
         const u32 token = token_at(first + i * kThreads < count ? first + i * kThreads : first);
         logits[i] = work.logits[r][token], marks[i] = work.marks[r][token];
+        allowed[i] = mask ? mask[token / 32] >> token % 32 : 1;
       }
 #pragma unroll
       for (u32 i = 0; i < kHeld; ++i) {
@@ -76,8 +80,8 @@ INLINE void apply_penalties(const Launch& launch) {
         if (first + i * kThreads >= count) break;
         if (marks[i].count || marks[i].bias != 0) work.marks[r][token] = {};
         const float logit = penalised(logits[i], marks[i], options_of(launch, r));
-        work.penalised[r][token] = token < kVocab ? logit : minus_infinity();
-        if (token < kVocab)
+        work.penalised[r][token] = token < kVocab && allowed[i] & 1 ? logit : minus_infinity();
+        if (token < kVocab && (allowed[i] & 1 || !is_finite(logits[i])))
           best = max(best, is_finite(logits[i]) ? scored_token(launch, r, token, logit) : kNonFinite);
       }
     }

@@ -19,7 +19,7 @@ _STOP, _PROMPT = (MAILBOX.offset(field) // 4 for field in ("stop", "prompt"))
 _STUCK, _TOKENS, _LOGPROBS = (MAILBOX.offset(field) // 8 for field in ("stuck", "tokens", "logprobs"))
 _REPORT_WORDS = 2 * (1 + MAX_TOP_LOGPROBS)
 _TOKEN, _LAST, _CUT_SHORT, _DRAFTED, _CONFIRMED = map(int, TokenBits)
-_DETAILED = Uses.USES_DRAFTS | Uses.USES_LOGPROBS
+_DETAILED = Uses.USES_DRAFTS | Uses.USES_GUIDE | Uses.USES_LOGPROBS
 #: Polls between two looks at the stream, since a kernel that faults writes no token.
 _POLLS = 4096
 #: After this many seconds a step is slow enough to sleep through.
@@ -123,7 +123,7 @@ class CudaBurst:
         return self._details
 
     def _read_details(self, launch: int, row: int) -> list[Detail]:
-        """Each sampling row's word is followed by one for each of its drafts."""
+        """Each sampling row's word is followed by one for each of its drafts or forced rows."""
         details, wait = [], self._mailbox.wait
         for sampling in self._samplers:
             words = [wait(_TOKENS + row, launch)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -11,17 +12,19 @@ from numpy.typing import NDArray
 
 from monokernel.errors import MonokernelError
 from monokernel.jit.builds import Build
+from monokernel.jit.compiler import Binary, compile_kernels, step_kernel
 from monokernel.jit.formats import TILE, ceil_div
 from monokernel.jit.structs import COUNTERS, LAUNCH, LaunchKind, Uses, trace_struct, workspace_structs
 from monokernel.limits import MAX_BURST, MAX_END_TOKENS, MAX_ROWS, NARROW_ROWS, PAGE_SIZE
 from monokernel.runtime.backends.cuda import memory
 from monokernel.runtime.backends.cuda.burst import CudaBurst, Mailbox
-from monokernel.runtime.backends.cuda.driver import DriverError, Gpu
+from monokernel.runtime.backends.cuda.driver import DriverError, Gpu, Kernel
+from monokernel.runtime.backends.cuda.guides import Guides, patience
 from monokernel.runtime.backends.cuda.page_table import PageTable
 from monokernel.runtime.backends.cuda.rows import last_position, row_args, uses_of
 from monokernel.runtime.backends.cuda.slots import Slots
 from monokernel.runtime.backends.cuda.wide import WideBuild, WideKernel
-from monokernel.runtime.backends.interface import Capacity, PageRun, Row, Sampling, Slice, Span
+from monokernel.runtime.backends.interface import Capacity, Guide, PageRun, Row, Sampling, Slice, Span
 
 #: Polls after which a wait in the kernel gives up: seconds at the least.
 POLL_LIMIT = 2**25
@@ -49,11 +52,11 @@ class Executor:
             raise ValueError(f"The kernel's steps of any kind have {MAX_ROWS} rows, unlike {capacity}.")
         plan = build.plan
         self.gpu, self.plan, self.capacity = gpu, plan, capacity
-        self._kernels = [
-            gpu.load(binary.cubin, "monokernel", plan.threads, plan.shared_bytes) for binary in build.binaries
-        ]
-        if min(kernel.resident_blocks() for kernel in self._kernels) < plan.blocks:
-            raise MonokernelError(f"The {gpu.name} cannot hold a block of the kernel on each of its SMs.")
+        #: By whether they are for more than NARROW_ROWS, and whether for guided rows.
+        self._kernels = {(bool(full), False): self._load(each) for full, each in enumerate(build.binaries)}
+        self._guides: Guides | None = None
+        self._guided_binaries: list[Binary] = []
+        self._compiling = threading.Lock()
 
         self._workspace = workspace_structs(plan)[1]
         self._pages = PageTable(gpu, capacity.slots, capacity.max_context, plan.tuning.split)
@@ -90,6 +93,15 @@ class Executor:
         #: The rows that the burst in progress began with, and the steps of all its launches.
         self._rows: Sequence[Row] = ()
         self._steps = 0
+        self._variant = False, False
+
+    def _load(self, binary: Binary) -> Kernel:
+        kernel = self.gpu.load(binary.cubin, "monokernel", self.plan.threads, self.plan.shared_bytes)
+        if kernel.resident_blocks() < self.plan.blocks:
+            raise MonokernelError(
+                f"The {self.gpu.name} cannot hold a block of the kernel on each of its SMs."
+            )
+        return kernel
 
     def reset_counters(self, barriers: int = 0) -> None:
         """Clear all that blocks hand to each other, and start the grid barrier's counter at `barriers`."""
@@ -123,6 +135,19 @@ class Executor:
     def set_tokens(self, slot: int, tokens: Sequence[int], prediction: Sequence[int] = ()) -> None:
         self._finish()
         self._slots.set_tokens(slot, tokens, prediction)
+
+    def prepare_guides(self) -> None:
+        with self._compiling:
+            self._guided_binaries = self._guided_binaries or compile_kernels(
+                [step_kernel(self.plan, rows, guided=True) for rows in (NARROW_ROWS, MAX_ROWS)]
+            )
+
+    def guide(self, slot: int, guide: Guide) -> None:
+        self._open_mailbox()
+        if self._guides is None:
+            self.gpu.make_current()
+            self._guides = Guides(self.gpu, self.plan, self.capacity.slots)
+        self._guides.write(slot, guide)
 
     def _check_pages(self, pages: Sequence[int]) -> None:
         if not all(0 <= page < self.capacity.pages for page in pages):
@@ -158,13 +183,14 @@ class Executor:
             self._pages.map(slot, first, pages)
         if line is None:
             return
-        # A row that drafts may be further on. Only the kernel knows, and it bounds that row itself.
-        rows = [Row(row.slot, row.position + self._steps, row.token, row.sampling) for row in self._rows]
+        rows = list(self._rows)
         for index, row in enumerate(rows):
-            self._check_row(row, steps)
-            if row.sampling and row.sampling.drafts:
+            if row.sampling and row.sampling.leaps:  # Only the kernel knows where it is, and bounds it.
                 last = last_position(row.sampling, self._cached_end(row.slot))
                 self._arguments["options"]["last_position"][index] = last
+            if not (row.sampling and row.sampling.guided):  # One that is may not have moved.
+                rows[index] = Row(row.slot, row.position + self._steps, row.token, row.sampling)
+            self._check_row(rows[index], steps)
         self._arguments["id"], self._arguments["first_line"] = self._new_launch_id(), line
         try:
             self.gpu.make_current()
@@ -227,6 +253,8 @@ class Executor:
         if self._mailbox:
             self._mailbox.close()
             self._mailbox = None
+        if self._guides:
+            self._guides.close()
         self.gpu.close()
 
     def _open_mailbox(self) -> Mailbox:
@@ -259,13 +287,27 @@ class Executor:
         arguments["id"] = arguments["burst"] = self._new_launch_id()
         arguments["first_line"], arguments["n_rows"] = 0, len(rows)
         arguments["kind"], arguments["uses"] = kind, uses
+        self._variant = len(rows) > NARROW_ROWS, bool(uses & Uses.USES_GUIDE)
         try:
+            if self._variant[1]:
+                self._attach_guides(rows, samplers)
             self._enqueue(rows, steps)
         except DriverError as error:  # It may be that of a wide slice, which reports before its end.
             self._open_mailbox().blame(error)
         self._rows, self._steps = tuple(rows), steps
         self._burst = CudaBurst(self._open_mailbox(), self._launch_id, samplers, uses, self.plan.config.vocab)
         return self._burst
+
+    def _attach_guides(self, rows: Sequence[Row], samplers: list[Sampling]) -> None:
+        if (guides := self._guides) is None:
+            raise ValueError("A guided row needs a guide.")
+        self._arguments["guides"], self._arguments["patience"] = guides.address, patience(samplers)
+        self._arguments["guide_lengths"][: len(rows)] = [guides.length_for(row) for row in rows]
+        if self._variant not in self._kernels:
+            source = step_kernel(self.plan, MAX_ROWS if self._variant[0] else NARROW_ROWS, guided=True)
+            ready = self._guided_binaries
+            binary = ready[self._variant[0]] if ready else compile_kernels([source])[0]
+            self._kernels[self._variant] = self._load(binary)
 
     def _new_launch_id(self) -> int:
         self._launch_id = self._launch_id % (2**31 - 1) + 1
@@ -275,8 +317,7 @@ class Executor:
         self._layers_run += steps * self.plan.config.n_layers
         self._arguments["sharing"], self._arguments["steps"] = self._pages.sharing(rows), steps
         self._pages.send()
-        kernel = self._kernels[len(rows) > NARROW_ROWS]
-        kernel.launch(self.plan.blocks, self._arguments_address, cooperative=True)
+        self._kernels[self._variant].launch(self.plan.blocks, self._arguments_address, cooperative=True)
 
     def _cached_end(self, slot: int) -> int:
         """The position at which the slot's mapped pages end. 0 for a slot that does not exist."""
@@ -284,8 +325,8 @@ class Executor:
         return min(mapped * PAGE_SIZE, self.capacity.max_context)
 
     def _check_row(self, row: Row, steps: int) -> None:
-        """The kernel checks no index, so this does. But the kernel bounds a row that drafts."""
-        end = row.position + (steps if row.sampling and not row.sampling.drafts else 1)
+        """The kernel checks no index, so this does. But the kernel bounds a row that leaps."""
+        end = row.position + (steps if row.sampling and not row.sampling.leaps else 1)
         if not (
             0 <= row.position < end <= self._cached_end(row.slot) and 0 <= row.token < self.plan.config.vocab
         ):

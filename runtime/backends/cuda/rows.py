@@ -25,12 +25,14 @@ def uses_of(s: Sampling, vocab: int) -> int:
         uses |= Uses.USES_STOP_TOKENS
     if s.reads_history:
         uses |= Uses.USES_HISTORY
-    if s.logit_bias or s.penalises:
+    if s.logit_bias or s.penalises or s.guided:
         uses |= Uses.USES_PENALTIES
     if s.logprobs is not None:
         uses |= Uses.USES_LOGPROBS
     if s.drafts:
         uses |= Uses.USES_DRAFTS
+    if s.guided:
+        uses |= Uses.USES_GUIDE
     return uses
 
 

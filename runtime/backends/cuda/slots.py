@@ -66,7 +66,7 @@ class Slots:
         """An Options struct, for a slot whose pages end at position `cached_end`."""
         if s.reads_history and slot not in self._predictions:
             raise ValueError(f"Slot {slot} needs set_tokens before it can sample with {s}.")
-        search_from = self._predictions[slot] if s.predicted else 1
+        search_from = self._predictions[slot] if s.predicted and s.drafts else 1
         return options(s, self._vocab, self._write_biases(slot, s.logit_bias), search_from, cached_end)
 
     def _write_biases(self, slot: int, biases: tuple[tuple[int, float], ...]) -> int:

@@ -1,4 +1,4 @@
-"""The `cpu` device: bursts, passes, drafts and sampling around the NumPy forward pass."""
+"""The `cpu` device: bursts, passes, drafts, guides and sampling around the NumPy forward pass."""
 
 from __future__ import annotations
 
@@ -11,9 +11,11 @@ from monokernel.limits import NARROW_ROWS, PAGE_SIZE, WIDE_TOKENS
 from monokernel.loader.models.weights import Weights
 from monokernel.runtime.backends.interface import (
     NON_FINITE,
+    STALLED,
     Burst,
     Capacity,
     Detail,
+    Guide,
     PageRun,
     Row,
     Sampling,
@@ -49,6 +51,7 @@ class ReferenceDevice(ForwardPass):
         self._end_tokens = frozenset(end_tokens)
         self._cached_end = [0] * capacity.slots
         self._texts: dict[int, Text] = {}
+        self._guides: dict[int, Guide] = {}
         self._steps_left = 0
 
     def map_pages(self, slot: int, first: int, pages: Sequence[int]) -> None:
@@ -58,13 +61,19 @@ class ReferenceDevice(ForwardPass):
     def set_tokens(self, slot: int, tokens: Sequence[int], prediction: Sequence[int] = ()) -> None:
         self._texts[slot] = Text(tokens, prediction, self.capacity.max_context)
 
+    def prepare_guides(self) -> None:
+        pass
+
+    def guide(self, slot: int, guide: Guide) -> None:
+        self._guides[slot] = guide
+
     def prefill(self, spans: Sequence[Span]) -> Burst:
         return _LazyBurst(self._fill([row for span in spans for row in span.rows()]), detailed=False)
 
     def decode(self, rows: Sequence[Row], steps: int = 1) -> Burst:
         if not any(row.sampling for row in rows):
             raise ValueError("A launch cannot decode with no row that samples.")
-        detailed = any(how.drafts or how.logprobs is not None for row in rows if (how := row.sampling))
+        detailed = any(how.leaps or how.logprobs is not None for row in rows if (how := row.sampling))
         return _LazyBurst(self._run(rows, steps), detailed)
 
     def extend(self, steps: int, mappings: Sequence[PageRun] = ()) -> None:
@@ -94,9 +103,12 @@ class ReferenceDevice(ForwardPass):
     def _run(self, rows: Sequence[Row], steps: int) -> Iterator[list[Detail]]:
         width = min(NARROW_ROWS, self.capacity.rows) if len(rows) <= NARROW_ROWS else self.capacity.rows
         self._steps_left = steps
+        seen = dict(self._guides)
         while self._steps_left:
             self._steps_left -= 1
-            runs = self._draft(rows, width - len(rows))
+            runs = self._force(rows, seen, width - len(rows))
+            self._draft(runs, width - sum(map(len, runs)))
+            seen = dict(self._guides)  # As in the kernel, what comes during a step is too late for its rows.
             every = [row for run in runs for row in run]
             x = self._forward(every)
             sampling = [(run, how) for run in runs if (how := run[0].sampling)]
@@ -104,31 +116,43 @@ class ReferenceDevice(ForwardPass):
             rows, details, last = [], [], False
             for run, how in sampling:
                 details.append(detail := self._verify(run, [next(logits) for _ in run], how))
-                rows.append(
-                    row := Row(run[0].slot, run[0].position + len(detail.tokens), detail.tokens[-1], how)
-                )
-                last |= self._ends(row.token, how) or (how.drafts and self._room(row, how) < 0)
+                row = Row(run[0].slot, run[0].position + len(detail.tokens), detail.tokens[-1], how)
+                rows.append(row := run[-1] if row.token == STALLED else row)
+                last |= self._ends(row.token, how) or (how.leaps and self._room(row, how) < 0)
             yield details
-            if last:
+            if last or all(detail.tokens[-1] == STALLED for detail in details):
                 return
 
-    def _draft(self, rows: Sequence[Row], free: int) -> list[list[Row]]:
-        """Each row, followed by its drafts."""
+    def _force(self, rows: Sequence[Row], guides: dict[int, Guide], free: int) -> list[list[Row]]:
+        """Each row, followed by its forced tokens."""
+        wanted = [
+            min(guides[row.slot].length - 1 - row.position, self._room(row, how))
+            if (how := row.sampling) and how.guided
+            else 0
+            for row in rows
+        ]
+        runs = [[row] for row in rows]
+        for run, row, count in zip(runs, rows, share_rows(wanted, free), strict=True):
+            for at in range(row.position + 1, row.position + 1 + count):
+                run.append(Row(row.slot, at, guides[row.slot].token_at(at), row.sampling))
+        return runs
+
+    def _draft(self, runs: list[list[Row]], free: int) -> None:
+        """Add each row's drafts to its run."""
         proposals = {}
-        for index, row in enumerate(rows):
+        for index, (row, *_) in enumerate(runs):
             if (how := row.sampling) and how.reads_history:
                 self._texts[row.slot].record(row.position, row.token)
                 if how.drafts and free:
                     start, wanted = self._texts[row.slot].propose(row.position, how)
                     proposals[index] = (start, min(wanted, self._room(row, how)))
-        runs, counts = [[row] for row in rows], share_rows([wanted for _, wanted in proposals.values()], free)
+        counts = share_rows([wanted for _, wanted in proposals.values()], free)
         for (index, (start, _)), count in zip(proposals.items(), counts, strict=True):
-            row = rows[index]
+            row = runs[index][0]
             draft = self._texts[row.slot].draft(row.position, start, count)
             runs[index] += [
                 Row(row.slot, at, t, row.sampling) for at, t in enumerate(draft, row.position + 1)
             ]
-        return runs
 
     def _verify(self, run: list[Row], logits: list[Array], how: Sampling) -> Detail:
         """Samples along the run for as long as each draft is the very token that was sampled before it."""
@@ -141,10 +165,20 @@ class ReferenceDevice(ForwardPass):
             if how.reads_history:
                 self._texts[row.slot].record(row.position, row.token)
                 history = self._texts[row.slot][0 : row.position + 1].tolist()
-            tokens.append(sample(x, how, row.position, history))
+            tokens.append(token := self._pick(row, x, how, history))
             if how.logprobs is not None:
-                reports.append(logprobs(x, tokens[-1], how.logprobs))
+                reports.append(logprobs(x, 0 if token == STALLED else token, how.logprobs))
         return Detail(tokens, len(run) - 1, reports or None)
+
+    def _pick(self, row: Row, logits: Array, how: Sampling, history: Sequence[int]) -> int:
+        if not how.guided or not np.isfinite(logits).all():
+            return sample(logits, how, row.position, history)
+        guide, position = self._guides[row.slot], row.position + 1
+        if position < guide.length:
+            return guide.token_at(position)
+        if position > guide.length or guide.mask is None:
+            return STALLED
+        return sample(logits, how, row.position, history, guide.mask)
 
     def _room(self, row: Row, how: Sampling) -> int:
         """How many rows may follow this one."""

@@ -58,13 +58,24 @@ def gumbel_noise(seed: int, position: int, tokens: NDArray[np.intp]) -> NDArray[
     return np.asarray(-np.log(-np.log1p(-uniform)))
 
 
+def allowed_by(mask: NDArray[np.uint32], vocab: int) -> NDArray[np.bool_]:
+    return np.unpackbits(mask.view(np.uint8), count=vocab, bitorder="little").view(np.bool_)
+
+
 def sample(
-    logits: NDArray[np.float32], sampling: Sampling, position: int, history: Sequence[int] = ()
+    logits: NDArray[np.float32],
+    sampling: Sampling,
+    position: int,
+    history: Sequence[int] = (),
+    mask: NDArray[np.uint32] | None = None,
 ) -> int:
     """The token that the row at `position` picks, or NON_FINITE."""
     if not np.isfinite(logits).all():
         return NON_FINITE
-    probability = distribution(adjust(logits, sampling, history), sampling)
+    adjusted = adjust(logits, sampling, history)
+    if mask is not None:
+        adjusted[~allowed_by(mask, len(logits))] = -np.inf
+    probability = distribution(adjusted, sampling)
     kept = np.flatnonzero(probability)
     # log p is logit / temperature less a constant, so both have the same argmax.
     return int(kept[np.argmax(np.log(probability[kept]) + gumbel_noise(sampling.seed, position, kept))])

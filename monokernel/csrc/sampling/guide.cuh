@@ -1,0 +1,108 @@
+// Constrained output. The host follows each reply through its grammar while the next step runs, and leaves in
+// mapped memory the tokens that are forced and a mask of those that may come after them: a *guide*.
+//
+// One block looks at a guide once in a step, as late as it can, and gives a *verdict*. The barrier before the
+// head publishes that, so all blocks agree, whenever the host writes.
+#pragma once
+#include "common/block.cuh"
+#include "common/ptx.cuh"
+#include "common/shapes.cuh"
+#include "common/shared.cuh"
+#include "common/types.cuh"
+#include "config.cuh"
+#include "sampling/draft.cuh"
+
+namespace mk::sampling {
+
+constexpr u32 kMaskQuads = sizeof(Guide::mask) / sizeof(uint4);
+
+INLINE bool is_guided(const Launch& launch, int row) { return args_of(launch, row).uses & kUsesGuide; }
+INLINE bool ends_run(int row) {
+  const Step& step = shared().step;
+  return row + 1 == step.rows || step.source[row + 1] != step.source[row];
+}
+
+// The next step reads a verdict too, while a block that is ahead gives the next, so steps alternate places.
+INLINE Verdict& verdict_of(const Launch& launch, int row, u32 steps_ago = 0) {
+  const Step& step = shared().step;
+  return launch.workspace->verdicts[(step.epoch - steps_ago) % 2][step.source[row]];
+}
+
+// The host reuses a place in the ring only after it has read a token that was sampled beyond it.
+INLINE int forced_token(const Launch& launch, int row, int position) {
+  return load_from_host(&launch.guides[shared().step.slot[row]].forced[position % kMaxForced]);
+}
+
+// Puts the forced tokens that the last verdict knew of, or else the launch, behind each guided row.
+INLINE void add_forced_rows(const Launch& launch, bool begins_burst) {
+  const Step& step = shared().step;
+  if (uniform_warp_id() == 0) {
+    const int row = lane_id() % kRows, position = step.position[row];
+    int wanted = 0;
+    if (lane_id() < step.rows && is_guided(launch, row)) {
+      const int length =
+          begins_burst ? launch.guide_lengths[step.source[row]] : verdict_of(launch, row, 1).length;
+      wanted = min(length - 1, options_of(launch, row).last_position) - position;
+    }
+    if (__any_sync(kAllLanes, wanted > 0))
+      insert_rows(deal_rows(wanted), [&](int i) { return forced_token(launch, row, position + 1 + i); });
+  }
+  sync_block();  // the new rows are written
+}
+
+// One thread waits for the host's word on what follows a row. A caller may stop reading its reply at any
+// time, so this wait does not trap: the row stalls.
+INLINE Verdict await_verdict(const Launch& launch, int row) {
+  const int next = shared().step.position[row] + 1;
+  const u32* word = &launch.guides[shared().step.slot[row]].tag;
+  int tag = acquire_from_host(word);
+#pragma unroll 1
+  for (u32 polls = 0; tag <= 2 * next && polls < launch.patience; ++polls) {
+    if (polls % 16 == 15 && load_from_host(&launch.mailbox->stop) == launch.burst) break;
+    tag = acquire_from_host(word);
+  }
+  const int length = tag / 2;
+  return {length, length > next ? forced_token(launch, row, next) : tag > 2 * next ? kUnderMask : kStalled};
+}
+
+// Each guided sequence's last row goes to one block, which also copies its mask, with every load in flight.
+INLINE void consult_guides(const Launch& launch) {
+  constexpr u32 kHeld = min_of(ceil_div(kMaskQuads, kThreads), 8);
+  const Step& step = shared().step;
+#pragma unroll 1
+  for (int row = kBlocks - 1 - block_id(); row < step.rows; row += kBlocks) {
+    if (!is_guided(launch, row) || !ends_run(row)) continue;
+    if (thread_id() == 0) verdict_of(launch, row) = await_verdict(launch, row);
+    sync_block();  // the verdict is given, and what the host wrote before its tag can be read
+    if (verdict_of(launch, row).token != kUnderMask) continue;
+    const uint4* from = launch.guides[step.slot[row]].mask;
+    uint4* to = launch.workspace->masks[row];
+#pragma unroll 1
+    for (u32 first = thread_id(); first < kMaskQuads; first += kHeld * kThreads) {
+      uint4 quads[kHeld];
+#pragma unroll
+      for (u32 i = 0; i < kHeld; ++i)
+        if (first + i * kThreads < kMaskQuads) quads[i] = load_from_host(from + first + i * kThreads);
+#pragma unroll
+      for (u32 i = 0; i < kHeld; ++i)
+        if (first + i * kThreads < kMaskQuads) to[first + i * kThreads] = quads[i];
+    }
+  }
+}
+
+// Null for a row that is free, or whose sample will not be used.
+INLINE const u32* mask_of(const Launch& launch, int row) {
+  const bool masked = is_guided(launch, row) && ends_run(row) && verdict_of(launch, row).token == kUnderMask;
+  return masked ? reinterpret_cast<const u32*>(launch.workspace->masks[row]) : nullptr;
+}
+
+// What follows a row: the token that it sampled, one that is forced, or kStalled.
+INLINE int guided_token(const Launch& launch, int row) {
+  const Step& step = shared().step;
+  const int sampled = step.sampled[row];
+  if (!is_guided(launch, row) || sampled < 0) return sampled;
+  const int token = ends_run(row) ? verdict_of(launch, row).token : step.token[row + 1];
+  return token == kUnderMask ? sampled : token;
+}
+
+}  // namespace mk::sampling
