@@ -19,6 +19,7 @@ from monokernel.errors import MonokernelError
 from monokernel.jit.tuning import Tuning
 from monokernel.limits import MAX_BURST, MAX_END_TOKENS, MAX_SLOTS
 from monokernel.loader.model import DEFAULT_MODEL, Model, load_model
+from monokernel.loader.text.messages import Think
 from monokernel.runtime import checks
 from monokernel.runtime.backends.choose import check_device_name, open_device
 from monokernel.runtime.backends.interface import PREFILL_CHOICES
@@ -108,7 +109,7 @@ class Engine:
         params: SamplingParams | None = None,
         *,
         tools: Tools | None = None,
-        think: bool | None = None,
+        think: Think = None,
         template_args: Mapping[str, Any] | None = None,
         prediction: str | TokenIds | None = None,
         tool_choice: str | None = None,
@@ -133,7 +134,7 @@ class Engine:
         params: SamplingParams | None = None,
         *,
         tools: Tools | None = None,
-        think: bool | None = None,
+        think: Think = None,
         template_args: Mapping[str, Any] | None = None,
         prediction: str | TokenIds | None = None,
         tool_choice: str | None = None,
@@ -151,7 +152,7 @@ class Engine:
         prompt: str | TokenIds | Messages,
         *,
         tools: Tools | None = None,
-        think: bool | None = None,
+        think: Think = None,
         template_args: Mapping[str, Any] | None = None,
         continue_final_message: bool = False,
         parse_special: bool = False,
@@ -165,7 +166,7 @@ class Engine:
         prompt: str | TokenIds | Messages,
         *,
         tools: Tools | None = None,
-        think: bool | None = None,
+        think: Think = None,
         template_args: Mapping[str, Any] | None = None,
         continue_final_message: bool = False,
         parse_special: bool = False,
@@ -179,7 +180,7 @@ class Engine:
         system: str | None = None,
         *,
         tools: Tools | None = None,
-        think: bool | None = None,
+        think: Think = None,
         template_args: Mapping[str, Any] | None = None,
     ) -> Session:
         """Open a conversation. The arguments hold for all of its turns."""
@@ -192,7 +193,7 @@ class Engine:
         system: str | None = None,
         *,
         tools: Tools | None = None,
-        think: bool | None = None,
+        think: Think = None,
         template_args: Mapping[str, Any] | None = None,
     ) -> Session:
         """As `session`, but it tries the system text and the tools in the template on a thread."""

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from monokernel.errors import MonokernelError, PromptTooLongError
 from monokernel.loader.model import Model
+from monokernel.loader.text.messages import Think
 from monokernel.runtime import checks
 from monokernel.runtime.chat.parsers.stream import ReplyParser
 from monokernel.runtime.chat.tools import Offer
@@ -32,7 +33,7 @@ class Prompt:
 
     content: str | TokenIds | Messages
     tools: Tools | None
-    think: bool | None
+    think: Think
     template_args: Mapping[str, Any] | None
     continued: bool
     parse_special: bool
