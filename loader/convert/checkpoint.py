@@ -62,7 +62,7 @@ def read_checkpoint(folder: Path, source: str) -> Checkpoint:
 
     generation = read_json(folder / "generation_config.json", required=False)
     sampling = json_object(f"The generation_config.json of {source}", generation)
-    for theirs, ours in SAMPLING_KEYS.items():
+    for theirs, ours in (SAMPLING_KEYS | {"repetition_penalty": "penalty_repeat"}).items():
         if theirs in sampling:
             value = sampling.number(theirs)
             values[f"general.sampling.{ours}"] = (

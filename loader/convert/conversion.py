@@ -35,7 +35,7 @@ from monokernel.progress import Advance, progress
 OUTPUT_TYPES = ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "F16", "BF16", "F32")
 
 #: Part of a cached file's name. Raise it when the same checkpoint would convert differently.
-_FORMAT = 1
+_FORMAT = 2
 #: Weights converted at a time: few enough to stay in the processor's cache.
 _PIECE = 1 << 18
 _GLOBAL_TENSORS = {
@@ -74,14 +74,19 @@ def convert(source: Spec, output: str | os.PathLike[str], type: str = "Q4_0") ->
 def converted(folder: Path, type: str = "Q4_0", label: str | None = None) -> Path:
     """The cached conversion of `folder`, made afresh if it is damaged or any input has changed."""
     stamps = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in _inputs(folder)]
-    digest = hashlib.sha256(ascii([_FORMAT, str(folder.resolve()), stamps]).encode()).hexdigest()[:16]
+    digest = hashlib.sha256(ascii([str(folder.resolve()), stamps]).encode()).hexdigest()[:16]
     label = label or str(folder)
     stem = re.sub(r"[^\w.-]", "_", _model_name(label), flags=re.ASCII)[:100]
-    path = cache_dir() / "models" / f"{stem}-{type}-{digest}.gguf"
+    path = cache_dir() / "models" / f"{stem}-{type}-{digest}-v{_FORMAT}.gguf"
     with suppress(MonokernelError):
         return open_gguf(path).path
     _convert(folder, path, type, label)
     return path
+
+
+def is_outdated(path: Path) -> bool:
+    """Whether this is a cached conversion that today's `converted` would make differently."""
+    return path.parent == (cache_dir() / "models").absolute() and not path.stem.endswith(f"-v{_FORMAT}")
 
 
 def _inputs(folder: Path) -> list[Path]:

@@ -9,22 +9,27 @@ import errno
 import hashlib
 import json
 import os
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from monokernel.cache import cache_dir, write_atomically
+from monokernel.cleanup import unwinding_on_signals
 from monokernel.errors import MonokernelError
 from monokernel.loader.convert import safetensors
 from monokernel.loader.convert import tokenizer as checkpoint_tokenizer
 from monokernel.loader.convert.checkpoint import read_checkpoint
-from monokernel.loader.convert.conversion import OUTPUT_TYPES, converted
+from monokernel.loader.convert.conversion import OUTPUT_TYPES, converted, is_outdated
 from monokernel.loader.gguf.files import open_gguf
 from monokernel.loader.hub.choices import choose, gguf_models
 from monokernel.progress import notice
 
 _LISTING_SECONDS = 15
+#: The client's name for a download that only its own process can finish.
+_UNFINISHED = re.compile(r"(?P<etag>[^.]+)\.[0-9a-f]{8}\.incomplete")
+_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS, errno.ENOTDIR)
 
 
 class _UnreachableError(MonokernelError):
@@ -50,10 +55,12 @@ class _Snapshot:
 
         from huggingface_hub import hf_hub_download
 
+        _remove_abandoned(self.repo)
         try:
-            path = hf_hub_download(
-                self.repo, name, revision=self.commit, cache_dir=_downloads(), force_download=afresh
-            )
+            with unwinding_on_signals():
+                path = hf_hub_download(
+                    self.repo, name, revision=self.commit, cache_dir=_downloads(), force_download=afresh
+                )
         except Exception as error:
             raise _explain(error, self.repo) from error
         return Path(path)
@@ -65,7 +72,7 @@ def fetch_model(repo: str, choice: str | None) -> Path:
     note = cache_dir() / "repos" / f"{repo.replace('/', '--')[:200]}-{digest}.json"
     with suppress(OSError, ValueError, AttributeError, StopIteration):
         sizes = json.loads(note.read_bytes())
-        if all(os.path.getsize(path) == size for path, size in sizes.items()):
+        if all(os.path.getsize(path) == size and not is_outdated(Path(path)) for path, size in sizes.items()):
             return Path(next(iter(sizes)))
 
     try:
@@ -143,6 +150,22 @@ def _downloads() -> Path:
     return cache_dir() / "hub" if os.environ.get("MONOKERNEL_CACHE") else Path(constants.HF_HUB_CACHE)
 
 
+def _folder_name(repo: str) -> str:
+    return f"models--{repo.replace('/', '--')}"
+
+
+def _remove_abandoned(repo: str) -> None:
+    """The client holds a file's lock while it downloads, so a part whose lock is free was left by a kill."""
+    from filelock import FileLock
+
+    root, folder = _downloads(), _folder_name(repo)
+    for part in (root / folder / "blobs").glob("*.incomplete"):
+        if found := _UNFINISHED.fullmatch(part.name):
+            lock = FileLock(root / ".locks" / folder / f"{found['etag']}.lock", timeout=0, mode=0o664)
+            with suppress(OSError, NotImplementedError), lock:
+                part.unlink()
+
+
 def _listing(repo: str) -> _Snapshot:
     from huggingface_hub import HfApi
 
@@ -158,7 +181,7 @@ def _cached_snapshots(repo: str) -> Iterator[_Snapshot]:
     from huggingface_hub import constants
 
     for root in dict.fromkeys([_downloads(), Path(constants.HF_HUB_CACHE)]):
-        folders = (root / f"models--{repo.replace('/', '--')}" / "snapshots").glob("*")
+        folders = (root / _folder_name(repo) / "snapshots").glob("*")
         for folder in sorted(folders, key=os.path.getmtime, reverse=True):
             files = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
             yield _Snapshot(repo, folder.name, files, folder)
@@ -183,9 +206,9 @@ def _explain(error: BaseException, repo: str) -> MonokernelError:
         return MonokernelError(
             f"The hub denies access to {repo} (HTTP {status}). Check the name, or {log_in}."
         )
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EACCES, errno.EROFS, errno.ENOTDIR):
+    if fault := _disk_fault(error):
         return MonokernelError(
-            f"Cannot save {repo} in {_downloads()}: {error.strerror}. "
+            f"Cannot save {repo} in {_downloads()}: {fault}. "
             "Set MONOKERNEL_CACHE to a writable folder with room."
         )
     cause = f"HTTP {status}" if status else (str(error).strip() or type(error).__name__).splitlines()[0][:200]
@@ -195,3 +218,14 @@ def _explain(error: BaseException, repo: str) -> MonokernelError:
         f"{repo} is not a path and is not cached, and the hub cannot be reached ({cause}). "
         "Go online and try again, or name a local file."
     )
+
+
+def _disk_fault(error: BaseException) -> str | None:
+    """The client's Xet downloader is written in Rust, and gives the system's error only within its text."""
+    number = error.errno if isinstance(error, OSError) else None
+    if number is None and (found := re.search(r"os error (\d+)|Os \{ code: (\d+)", str(error))):
+        number = int(found[1] or found[2])
+    if number not in _DISK_ERRORS:
+        return None
+    full = number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    return f"the disk has no room for it ({os.strerror(number)})" if full else os.strerror(number)

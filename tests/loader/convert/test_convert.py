@@ -125,12 +125,13 @@ def test_rope_settings_carry_over(folder, config, slowest, magnitude):
 def test_the_tokenizer_template_and_generation_settings_carry_over(folder):
     tiny_checkpoint(folder)
     generation = {"eos_token_id": [263, 7], "temperature": 0.6, "top_k": 20, "top_p": None}
+    generation["repetition_penalty"] = 1.05
     (folder / "generation_config.json").write_text(json.dumps(generation))
     (folder / "chat_template.jinja").write_text("<|im_start|>{{ messages[0].content }}<think>")
     model = loaded(folder)
     assert model.template.encode([{"role": "user", "content": " the12"}]) == [262, 258, *b"12", 264]
     assert model.end_tokens == (263, 7, 261)
-    assert model.sampling_defaults == {"temperature": 0.6, "top_k": 20}
+    assert model.sampling_defaults == {"temperature": 0.6, "top_k": 20, "repeat_penalty": 1.05}
     assert (len(model.tokenizer), model.tokenizer.decode([299, 262, 264])) == (300, "<think>")
 
 

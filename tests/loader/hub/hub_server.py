@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
@@ -18,6 +19,8 @@ class Hub(ThreadingHTTPServer):
         self.gated = set()
         #: Hang up on every request.
         self.down = False
+        #: Called half way through each download.
+        self.meanwhile = lambda: None
         self.requests = 0
         self.downloaded = []
 
@@ -51,7 +54,11 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_header(name, str(value))
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body)
+            with suppress(ConnectionError):  # Some tests end the client.
+                self.wfile.write(body[: len(body) // 2])
+                if "ETag" in headers:
+                    self.server.meanwhile()
+                self.wfile.write(body[len(body) // 2 :])
 
     def log_message(self, *_):
         pass

@@ -1,5 +1,10 @@
+import errno
+import os
 import shutil
+import signal
 import socket
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -9,6 +14,7 @@ from monokernel.cache import cache_dir
 from monokernel.errors import MonokernelError
 from monokernel.loader.convert.conversion import convert
 from monokernel.loader.hub.choices import choose
+from monokernel.loader.hub.fetch import _remove_abandoned
 from monokernel.loader.model import load_model
 from tests.loader.convert.checkpoints import tiny_checkpoint
 from tests.loader.hub.hub_server import Hub
@@ -172,6 +178,67 @@ def test_an_unwritable_cache_is_named(hub):
     cache_dir().write_text("a file")
     with pytest.raises(MonokernelError, match=r"Cannot save.*MONOKERNEL_CACHE"):
         load_model("o/r")
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        *(OSError(number, os.strerror(number)) for number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)),
+        RuntimeError(f"Data processing error: IO Error: No space left on device (os error {errno.ENOSPC})"),
+        OSError(f"I/O error: No space left on device (os error {errno.ENOSPC})"),
+    ],
+)
+def test_a_full_disk_is_named_and_keeps_no_part(hub, monkeypatch, error):
+    def fill(url, file, **_):
+        file.write(b"da")
+        raise error
+
+    hub.repos["o/r"] = {"m.gguf": b"data"}
+    monkeypatch.setattr("huggingface_hub.file_download.http_get", fill)
+    with pytest.raises(
+        MonokernelError, match=r"Cannot save o/r in .*: the disk has no room.*MONOKERNEL_CACHE"
+    ):
+        load_model("o/r")
+    assert not [*cache_dir().rglob("*.incomplete")]
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_a_download_that_is_ended_leaves_nothing_or_nothing_for_long(hub, tiny, number):
+    def parts():
+        return [*cache_dir().rglob("*.incomplete")]
+
+    def end_the_client():
+        _remove_abandoned("o/r")
+        spared.extend(parts())
+        client.send_signal(number)
+        client.wait(60)
+
+    hub.repos["o/r"], hub.meanwhile, spared = {"m.gguf": tiny.read_bytes()}, end_the_client, []
+    code = f"""
+import os, sys
+def only_the_stand_in(event, given):
+    if event == "socket.getaddrinfo" and given[:2] != {hub.server_address}:
+        os._exit(1)
+sys.addaudithook(only_the_stand_in)
+from monokernel.loader.hub.resolve import resolve
+resolve("o/r")
+"""
+    quiet = {f"HF_HUB_DISABLE_{name}": "1" for name in ("IMPLICIT_TOKEN", "TELEMETRY", "UPDATE_CHECK")}
+    environment = os.environ | quiet | {"HF_ENDPOINT": hub.url, "HF_HUB_OFFLINE": "0"}
+    with subprocess.Popen([sys.executable, "-c", code], env=environment) as client:
+        assert (client.wait(60), len(spared), len(parts())) == (-number, 1, number == signal.SIGKILL)
+    hub.meanwhile = lambda: None
+    assert (contents("o/r"), parts()) == (contents(tiny), [])
+
+
+def test_a_repo_is_converted_again_when_conversions_have_changed(hub, tmp_path, monkeypatch):
+    tiny_checkpoint(tmp_path / "source")
+    hub.repos["o/r"] = files_in(tmp_path / "source")
+    with monkeypatch.context() as earlier:
+        earlier.setattr("monokernel.loader.convert.conversion._FORMAT", 0)
+        old = load_model("o/r").path
+    new, hub.requests = load_model("o/r").path, 0
+    assert (old != new, load_model("o/r").path, hub.requests) == (True, new, 0)
 
 
 def test_a_local_path_wins_over_a_repo_of_the_same_name(hub, tmp_path, monkeypatch):
