@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from monokernel.cache import writing
+from monokernel.cleanup import locked, unwinding_on_signals
 from monokernel.cli._input import BLOCK, Input
 from monokernel.cli._options import encoding_option
 from monokernel.cli._reply import ctrl_c_cancels, note, report, stream
@@ -38,7 +44,8 @@ def command(*, path: str | None, encoding: str | None, **given: Any) -> None:
     """
     check_one_reads_stdin(given, "The messages")
     options = ReplyOptions.of(**given)
-    with options.open_engine() as engine:
+    path = path and os.path.expanduser(path)
+    with _alone_with(path), options.open_engine() as engine:
         chat, source = _Chat(engine, options, path), Input(encoding)
         if source.interactive:
             note(f"{engine.model_name} on {engine.device}. /help lists the commands, and Ctrl-D leaves.")
@@ -53,11 +60,31 @@ def command(*, path: str | None, encoding: str | None, **given: Any) -> None:
                 click.echo(f"Error: {error}" if isinstance(error, MonokernelError) else "", err=True)
 
 
+@contextmanager
+def _alone_with(path: str | None) -> Iterator[None]:
+    """Each save replaces the file, so a second chat would erase the first one's turns."""
+    with ExitStack() as stack:
+        if path and (os.path.isfile(path) or not os.path.exists(path)):
+            target = Path(os.path.realpath(path))
+            digest = hashlib.sha256(os.fsencode(target.name)).hexdigest()[
+                :16
+            ]  # A name may be as long as any.
+            stack.enter_context(unwinding_on_signals())
+            with writing(path):
+                try:
+                    stack.enter_context(locked(target.with_name(f".monokernel-chat-{digest}.lock")))
+                except BlockingIOError:
+                    raise MonokernelError(
+                        f"{path} is in use by another chat. Leave that one, or name another file."
+                    ) from None
+        yield
+
+
 class _Chat:
     def __init__(self, engine: Engine, options: ReplyOptions, path: str | None) -> None:
         self._engine = engine
         self._options = options
-        self._path = path and os.path.expanduser(path)
+        self._path = path
         if self._path and os.path.exists(self._path):
             self._session = self._resume(self._path)
         else:

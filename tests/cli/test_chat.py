@@ -1,5 +1,6 @@
 import io
 import json
+import signal
 import subprocess
 from types import SimpleNamespace
 
@@ -64,6 +65,20 @@ def test_a_chat_goes_on_from_its_file(cli, refusal, chat, scripted, tmp_path):
     assert "another system message" in refusal(*command, "--system", "T", stdin="2\n")
     cli(*command, stdin="3\n")
     assert heard(scripted) == ["S", "1", "Ok", "3"]
+
+
+def test_a_second_chat_on_a_file_is_refused_until_the_first_has_died(cli, refusal, chat, scripted, tmp_path):
+    (tmp_path / "link").symlink_to(tmp_path / "s")
+    with start(*chat, "-n", 1, "--session", tmp_path / "s", stdin=subprocess.PIPE) as first:
+        first.stdin.write(b"1\n/help\n")
+        first.stdin.flush()
+        assert any(b"/undo" in line for line in first.stderr)
+        assert "in use by another chat" in refusal(*chat, "--session", tmp_path / "link", stdin="2\n")
+        first.send_signal(signal.SIGKILL)
+        first.wait(60)
+    cli(*chat, "--session", tmp_path / "s", stdin="3\n")
+    assert questions(tmp_path / "s") == ["1", "3"]
+    assert sorted(file.name for file in tmp_path.iterdir()) == ["link", "s"]
 
 
 def test_a_file_that_is_no_session_is_left_alone(refusal, chat, tmp_path):
