@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from monokernel.loader.gguf.files import GgufFile, open_gguf
+from monokernel.loader.gguf.files import GgufFile, Stamp, open_gguf
 from monokernel.loader.gguf.metadata import SAMPLING_KEYS, Metadata
 from monokernel.loader.hub.resolve import Spec, resolve, spec_text
 from monokernel.loader.models.assemble import assemble
@@ -34,6 +34,7 @@ class Model:
         outline: Weights,
         *,
         generate: Callable[[], Weights] | None = None,
+        stamps: tuple[Stamp, ...] = (),
         pre_tokenizer: str | None = None,
         chat_template: str | None = None,
     ) -> None:
@@ -46,11 +47,17 @@ class Model:
         #: The weights are random. That also holds for a synthetic model that was exported to a file.
         self.synthetic = str(metadata.values.get("general.name")).startswith(PREFIX)
         self._generate = generate
+        self._stamps = stamps
         self._pre_tokenizer = pre_tokenizer
         self._chat_template = chat_template
 
     def __repr__(self) -> str:
         return f"Model({self.name!r})"
+
+    def check_unchanged(self) -> None:
+        """The matrices are views of the file, and a device that has copied them needs it no more."""
+        for stamp in self._stamps:
+            stamp.check()
 
     @cached_property
     def weights(self) -> Weights:
@@ -135,6 +142,7 @@ def build_model(
         metadata,
         outline,
         generate=generate,
+        stamps=() if isinstance(source, Synthetic) else source.stamps,
         pre_tokenizer=pre_tokenizer,
         chat_template=chat_template,
     )

@@ -94,7 +94,13 @@ class Engine:
 
         capacity = replace(kv_capacity(slots, self.max_context, kv_type, kv_tokens), prefill=prefill)
         watched = tuple(model.end_tokens)[:MAX_END_TOKENS]
+        model.check_unchanged()
         self._device = open_device(device, model.weights, capacity, watched, _tuning)
+        try:
+            model.check_unchanged()
+        except MonokernelError:
+            self._device.close()
+            raise
         #: "cpu" or "cuda:N".
         self.device = self._device.name
         self._runner = Runner(self._device, min(burst, MAX_BURST))

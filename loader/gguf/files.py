@@ -29,6 +29,25 @@ class Tensor:
     data: NDArray[np.uint8]
 
 
+@dataclass(frozen=True, slots=True)
+class Stamp:
+    """A file as it was when it was mapped."""
+
+    path: Path
+    status: os.stat_result
+
+    def check(self) -> None:
+        """A map shows whatever is written to its file later. One that is removed or renamed over is safe."""
+        try:
+            now, then = self.path.stat(), self.status
+        except OSError:
+            return
+        if os.path.samestat(now, then) and (now.st_size, now.st_mtime_ns) != (then.st_size, then.st_mtime_ns):
+            raise MonokernelError(
+                f"{self.path} changed while it was being loaded. Wait until it is written, and load it again."
+            )
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class GgufFile:
     """The metadata of a model's first part, and the tensors of all its parts."""
@@ -36,6 +55,7 @@ class GgufFile:
     path: Path
     metadata: Metadata
     tensors: dict[str, Tensor]
+    stamps: tuple[Stamp, ...]
 
 
 def part_names(name: str) -> list[str]:
@@ -81,13 +101,14 @@ def open_gguf(path: str | os.PathLike[str]) -> GgufFile:
 
 def _open_part(path: Path) -> GgufFile:
     buffer = map_file(path)
+    stamp = Stamp(path.absolute(), path.stat())
     header = parse_header(buffer, str(path))
     data = np.frombuffer(buffer, np.uint8)[header.data_start :]
     tensors = {
         info.name: Tensor(info.name, info.encoding.name, info.shape, data[info.offset :][: info.size])
         for info in header.tensors
     }
-    return GgufFile(path, header.metadata, tensors)
+    return GgufFile(path, header.metadata, tensors, (stamp,))
 
 
 def _join(parts: list[GgufFile]) -> GgufFile:
@@ -105,4 +126,4 @@ def _join(parts: list[GgufFile]) -> GgufFile:
             f"The parts of {first.path} hold {len(tensors)} tensors, not {expected}. "
             "Download every part again."
         )
-    return GgufFile(first.path, first.metadata, tensors)
+    return GgufFile(first.path, first.metadata, tensors, tuple(part.stamps[0] for part in parts))

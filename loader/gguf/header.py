@@ -127,9 +127,9 @@ def _check_placement(header: Header, alignment: int, reader: _Reader) -> None:
         )
 
 
-def _decode_strings(buffer: Buffer, start: int, end: int) -> list[str]:
-    data, position, strings = buffer[start:end], 0, []
-    while position < end - start:
+def _decode_strings(data: bytes) -> list[str]:
+    position, strings = 0, []
+    while position < len(data):
         first = position + 8
         position = first + _read_length(data, position)[0]
         strings.append(data[first:position].decode("utf-8", "replace"))
@@ -137,7 +137,7 @@ def _decode_strings(buffer: Buffer, start: int, end: int) -> list[str]:
 
 
 class _Reader:
-    """A cursor that stays inside the file."""
+    """A cursor that stays inside the file. What it returns is a copy, so it outlasts a change of the file."""
 
     def __init__(self, buffer: Buffer, source: str) -> None:
         self.buffer = buffer
@@ -185,7 +185,7 @@ class _Reader:
         if kind == _STRING:
             return self._string_array(count)
         dtype = np.dtype("<" + self._code(kind, key))
-        return np.frombuffer(self.buffer, dtype, count, self.skip(count * dtype.itemsize))
+        return np.frombuffer(self.buffer, dtype, count, self.skip(count * dtype.itemsize)).copy()
 
     def tensor(self) -> TensorInfo:
         name = self.string(_MAX_NAME_BYTES)
@@ -220,4 +220,4 @@ class _Reader:
         except (struct.error, OverflowError):
             end += 8
         start = self.skip(end - self.position)
-        return LazyStrings(count, partial(_decode_strings, buffer, start, end))
+        return LazyStrings(count, partial(_decode_strings, buffer[start:end]))
