@@ -19,7 +19,7 @@ MAX_BYTES = 64 << 20
 
 def save(transcript: Transcript, path: str | os.PathLike[str]) -> None:
     name, model = _name(path), transcript.model
-    if model.path and all(map(os.path.exists, (name, model.path))) and model.path.samefile(name):
+    if model.path and os.path.exists(name) and model.path.exists() and model.path.samefile(name):
         raise MonokernelError(f"{name} is the model itself. Choose another file.")
     fields = {
         "format": FORMAT,

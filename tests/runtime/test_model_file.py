@@ -17,6 +17,14 @@ def overwrite(path):
     os.utime(path, (1, 1))
 
 
+@pytest.mark.parametrize("types", ["Q4_0", "F32", "F16", "BF16"])
+def test_an_open_engine_gives_the_same_logits_after_its_file_is_overwritten(tmp_path, types):
+    with Engine(path := tiny_gguf(tmp_path / "m.gguf", types=types), device="cpu") as engine:
+        before = engine.logits([1, 2, 3])
+        overwrite(path)
+        assert before.any() and (engine.logits([1, 2, 3]) == before).all()
+
+
 def test_what_a_model_builds_at_first_use_does_not_read_its_file(tmp_path, tiny_model):
     model, same = load_model(path := tiny_gguf(tmp_path / "m.gguf")), load_model(tiny_model)
     overwrite(path)

@@ -33,7 +33,12 @@ class ForwardPass:
     def __init__(self, weights: Weights, capacity: Capacity, *, float32_kv: bool = False) -> None:
         self._weights = weights
         self._config = weights.config.for_context(capacity.max_context)
-        self._dense = {matrix: _dequantize(matrix.data, matrix.type) for matrix in weights.matrices}
+        # These own their memory, since the model's file may change. F32 is dequantized to a view of it.
+        self._embedding = weights.embedding.data.copy()
+        self._dense = {
+            matrix: _dequantize(matrix.data.copy() if matrix.type == "F32" else matrix.data, matrix.type)
+            for matrix in weights.matrices
+        }
         self._page_table = np.zeros((capacity.slots, -(-capacity.max_context // PAGE_SIZE)), np.intp)
         self._q8 = capacity.kv_type == "q8" and not float32_kv
         kv_type = np.float32 if float32_kv else np.float16
@@ -62,8 +67,7 @@ class ForwardPass:
 
     @np.errstate(all="ignore")  # An overflow is reported through the logits, as on the GPU.
     def _embed(self, rows: Sequence[Row]) -> Array:
-        embedding = self._weights.embedding
-        x = _dequantize(embedding.data[[row.token for row in rows]], embedding.type)
+        x = _dequantize(self._embedding[[row.token for row in rows]], self._weights.embedding.type)
         return x * self._config.embedding_scale
 
     @np.errstate(all="ignore")
