@@ -1,4 +1,4 @@
-"""python -m tests.csrc.exercise KERNEL MODEL FORM [MUTANT]: takes every path of `steps` or of `wide`."""
+"""python -m tests.csrc.exercise KERNEL MODEL FORM [MUTANT]: all paths of `steps`, `guided` or `wide`."""
 
 import sys
 from contextlib import ExitStack, closing
@@ -8,7 +8,7 @@ from monokernel.runtime.backends.cuda.driver import Gpu
 from tests.csrc.mutants import install
 from tests.device.builds import tuning_of, weights_of
 from tests.device.drive import map_all
-from tests.device.scenario import take_every_path, take_every_wide_path
+from tests.device.scenario import take_every_guided_path, take_every_path, take_every_wide_path
 
 
 def main(kernel, model, form, mutant=None):
@@ -22,7 +22,8 @@ def main(kernel, model, form, mutant=None):
             device = CudaDevice(weights, capacity, end_tokens, tuning=tuning)
             return map_all(stack.enter_context(closing(device)))
 
-        {"steps": take_every_path, "wide": take_every_wide_path}[kernel](open_device, weights)
+        paths = {"steps": take_every_path, "guided": take_every_guided_path, "wide": take_every_wide_path}
+        paths[kernel](open_device, weights)
 
 
 if __name__ == "__main__":

@@ -16,11 +16,13 @@ TRIALS = [
     ("--races --sms 1", "qwen3", "default"),
 ]
 WIDE_TRIALS = [("--races", "qwen3", "wgmma"), ("--races --arch sm_75 --sms 3", "qwen3", "default")]
+GUIDED_TRIALS = [("--races --seed 1", "qwen3", "default")]
 #: Mutants that no execution can tell from the kernel: by name, or by text on their line, with the reason.
 EQUIVALENT = {
     "finished": "The flag only tells the producers to leave, and no data travels with it.",
     "end_prefill_step:sync_block#2": "Nothing reads the index or the epoch before the embedding's barrier.",
     "multiply_together:wait": "Each group has its own registers in the PTX. The wait lets ptxas reuse them.",
+    "await_verdict:acquire_from_host": "It orders the host's writes, which the emulator cannot see.",
     "rejoin": "It orders nothing, and only tells ptxas that the warps are together again.",
     "block_sum:sync_block#2": "Every caller meets another block barrier before it writes the totals again.",
 }
@@ -62,7 +64,7 @@ def sound_trials():
 
 
 def caught(mutant, trial, sound_trials):
-    kernel = "wide" if trial in WIDE_TRIALS else "steps"
+    kernel = "wide" if trial in WIDE_TRIALS else "guided" if trial in GUIDED_TRIALS else "steps"
     if trial not in sound_trials:  # A trial that fails with no mutant would seem to catch them all.
         exercise(*trial, 0, kernel=kernel).assert_clean()
         sound_trials.add(trial)
@@ -78,6 +80,7 @@ def test_the_mutant_is_caught(mutant, sound_trials):
     # The hand-overs are barriers only in the second trial's build, so it goes first.
     trials = sorted(TRIALS, key=lambda trial: "hand_over" in mutant.name and trial != TRIALS[1])
     trials = WIDE_TRIALS if mutant.file.startswith("prefill") else trials
+    trials = GUIDED_TRIALS if mutant.file == "sampling/guide.cuh" else trials
     assert any(caught(mutant, trial, sound_trials) for trial in trials), (
         f"It survives at {mutant.file}:{mutant.line}. Suspect the trials before the kernel."
     )

@@ -65,6 +65,19 @@ def test_no_race_in_wide_prefill(options, model, form):
     exercise(f"--races {options}", model, form, kernel="wide").assert_clean()
 
 
+@pytest.mark.parametrize(
+    ("options", "form"),
+    [
+        ("--seed 1", "default"),
+        pytest.param("--seed 2 --sms 1", "default", marks=slow),
+        pytest.param("--seed 3 --sms 37", "barriers", marks=slow),
+        pytest.param("--arch sm_75 --sms 3", "default", marks=slow),
+    ],
+)
+def test_no_race_with_guides(options, form):
+    exercise(f"--races {options}", "qwen3", form, kernel="guided").assert_clean()
+
+
 @slow
 @pytest.mark.parametrize(
     ("card", "selection"),

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from monokernel.runtime.backends.interface import Row, Sampling, Span
+from monokernel.runtime.backends.interface import STALLED, Guide, Row, Sampling, Span
 from monokernel.runtime.backends.reference.sampling import sample
 from tests.device.builds import WIDE_CUTS, edited, scaled
 from tests.device.drive import (
@@ -22,6 +22,7 @@ from tests.device.drive import (
     some_tokens,
     wide_room,
 )
+from tests.device.guides import Follower, assert_follows_its_logits, follow
 
 SAMPLINGS = [
     Sampling(),
@@ -101,6 +102,19 @@ def take_every_path(open_device, weights):
     whole = run(device, rows, 2)
     take_shared_splits(other := open_device(capacity, whole[1]), reference(weights, capacity))
     assert [tokens for tokens, _ in extended(other, rows, [40, 2])] == whole
+
+
+def take_every_guided_path(open_device, weights):
+    """Masks, forced rows beside drafts, an extension and a stall."""
+    device, vocab = open_device(room(3, 32), ()), weights.config.vocab
+    guided = [replace(how, guided=True, max_length=8, repeat_penalty=1.5) for how in SAMPLINGS[1:3]]
+    babble = Sampling(logit_bias=((11, 60.0),), lookup=True, max_length=8)
+    everyone = [Follower(slot, [5], how, vocab, {2 + slot: [8, 9, 10]}) for slot, how in enumerate(guided)]
+    for each in follow(device, [*everyone, Follower(2, [5], babble, vocab)], 2, extension=2):
+        assert_follows_its_logits(device, each)
+    device.guide(0, Guide(1))
+    stalled, free = zip(*run(device, [Row(0, 0, 5, guided[0]), Row(1, 0, 5, babble)], 2), strict=True)
+    assert (stalled, free) == ((STALLED, STALLED), (11, 11))
 
 
 def take_every_wide_path(open_device, weights):

@@ -1,8 +1,10 @@
 """A device whose "model" is a checksum, so that any misplaced token, page or position shows in its output."""
 
+import ctypes
 import math
 import threading
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 
 import numpy as np
@@ -19,6 +21,7 @@ from monokernel.runtime.backends.interface import (
     Wide,
 )
 from monokernel.runtime.backends.reference.sampling import allowed_by
+from monokernel.runtime.constraints.constraint import GuidedReply
 from monokernel.runtime.reply import Reply
 from monokernel.runtime.scheduler.pages import pages_for
 from monokernel.runtime.scoring import Scoring
@@ -357,11 +360,59 @@ class NumberStream:
         return ""
 
 
+class Rules:
+    """Stands in for a matcher. Token n of a reply is odd or even as n is, unless it lies in a forced run."""
+
+    def __init__(self, runs=(), length=10**6):
+        self.runs, self.length, self.taken = runs, length, 0
+
+    def allowed(self):
+        forced = self.compute_ff_tokens()
+        return np.isin(np.arange(VOCAB), forced[:1] or range(self.taken % 2, VOCAB, 2))
+
+    def compute_ff_tokens(self):
+        end = next((run.stop for run in self.runs if self.taken in run), 0)
+        return [index % 7 for index in range(self.taken, min(end, self.length))]
+
+    def unsafe_compute_mask_ptr(self, address, size):
+        ctypes.memmove(address, np.packbits(self.allowed(), bitorder="little").tobytes(), size)
+
+    def consume_token(self, token):
+        allowed = self.allowed()[token]
+        self.taken += 1
+        return allowed
+
+    def is_stopped(self):
+        return self.taken == self.length
+
+    def is_error(self):
+        return False
+
+    def get_error(self):
+        return "not allowed"
+
+    def continuation(self, prompt, count):
+        rules, tokens = Rules(self.runs, self.length), list(prompt)
+        for rules.taken in range(min(count, self.length)):
+            tokens.append(nearest_allowed(next_token(tokens), rules.allowed()))
+        return tokens[len(prompt) :]
+
+
 def reply_to(
-    prompt, max_tokens, *, max_context=128, end_tokens=(), stops=None, stream=None, prediction=(), **how
+    prompt,
+    max_tokens,
+    *,
+    max_context=128,
+    end_tokens=(),
+    stops=None,
+    stream=None,
+    prediction=(),
+    min_tokens=0,
+    rules=None,
+    **how,
 ):
     limit = min(len(prompt) + max_tokens, max_context)
-    return Reply(
+    return (partial(GuidedReply, rules, VOCAB) if rules else Reply)(
         list(prompt),
         Sampling(reply_start=len(prompt), predicted=bool(prediction), max_length=limit, **how),
         max_tokens=max_tokens,
@@ -369,6 +420,7 @@ def reply_to(
         stream=stream or NumberStream(),
         stops=stops,
         prediction=prediction,
+        min_tokens=min_tokens,
     )
 
 

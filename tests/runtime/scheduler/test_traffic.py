@@ -1,6 +1,7 @@
 """A state machine over the runner, the scheduler, the prefix cache and the page pool."""
 
 from collections import Counter
+from unittest.mock import patch
 
 from hypothesis import settings
 from hypothesis import strategies as st
@@ -8,7 +9,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from monokernel.limits import MAX_SLOTS, PAGE_SIZE
 from monokernel.runtime.scheduler.runner import Runner
-from tests.runtime.fakes import PATHS, ChecksumDevice, Picks, continuation, reply_to, said
+from tests.runtime.fakes import PATHS, ChecksumDevice, Picks, Rules, continuation, reply_to, said
 
 CONTEXT = 4 * PAGE_SIZE
 END_TOKENS = (13, 113, 213)
@@ -30,6 +31,7 @@ class Traffic(RuleBasedStateMachine):
         path=st.sampled_from(["auto", "steps", "wide"]),
     )
     def start(self, slots, pages, burst, runs_ahead, limits, path):
+        patch("monokernel.runtime.constraints.constraint._POOLED_MASKS", 99).start()  # For real matchers.
         self.device = ChecksumDevice(slots, CONTEXT, pages, runs_ahead=runs_ahead, **limits, **PATHS[path])
         self.device.before_write = self.check_write
         self.runner = Runner(self.device, burst)
@@ -46,21 +48,27 @@ class Traffic(RuleBasedStateMachine):
     def submit(self, job, expected):
         self.sequences.append(job.tokens)
         self.expected[job] = expected
-        self.runner.submit(job)
+        if not job.done:
+            self.runner.submit(job)
 
     @rule(
         source=st.integers(-3, 3),
         cut=cuts,
         novel=st.sampled_from([0, 1, 5, 40]),
         more=st.sampled_from([70, 1, 2, 20]),
-        kind=st.sampled_from(["plain", "ends", "penalty", "drafts"]),
+        kind=st.sampled_from(["plain", "ends", "penalty", "drafts", "guided", "guided penalty", "least"]),
         n=st.integers(1, 4),
     )
     def generate(self, source, cut, novel, more, kind, n):
         for _ in range(n):
             prompt = self.prompt(source, cut, novel)
             expected = continuation(prompt, min(more, CONTEXT - len(prompt)))
-            how = {"repeat_penalty": 1.5} if kind == "penalty" else {}
+            how = {"repeat_penalty": 1.5} if "penalty" in kind else {}
+            if "guided" in kind:
+                how["rules"] = Rules([range(cut % 3, 3), range(5, 6 + novel), range(50, 60)], 55 + cut % 9)
+                expected = how["rules"].continuation(prompt, len(expected))
+            if kind == "least":
+                how["min_tokens"] = 3
             if kind == "drafts":
                 how["prediction"] = [token if index % 5 else 0 for index, token in enumerate(expected, 1)]
             if kind in ("ends", "drafts"):
@@ -140,9 +148,12 @@ class Traffic(RuleBasedStateMachine):
         assert self.runner.stats().pages_used == self.runner.stats().running == 0
 
     def teardown(self):
-        if getattr(self, "expected", None):
-            self.drain()
-            self.the_cache_says_what_the_device_holds()
+        try:
+            if getattr(self, "expected", None):
+                self.drain()
+                self.the_cache_says_what_the_device_holds()
+        finally:
+            patch.stopall()
 
 
 TestTraffic = Traffic.TestCase
