@@ -268,5 +268,8 @@ class Device(Protocol):
         they touch takes a launch. Launches in steps may come between calls.
         """
 
+    def is_lost(self) -> bool:
+        """After a fault, whether no launch can succeed again in this process."""
+
     def close(self) -> None:
         """Free the device's memory. Safe to call twice."""

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from traceback import format_exception_only
 from time import perf_counter, sleep
 
 import numpy as np
@@ -14,6 +15,7 @@ from numpy.typing import NDArray
 
 from monokernel.errors import MonokernelError
 from monokernel.runtime.backends.interface import NON_FINITE, Burst, Detail, Device
+from monokernel.runtime.ids import packed
 from monokernel.runtime.scheduler.batch import Decode, Pause, Prefill, Score, Setup, WidePrefill, WideScore
 from monokernel.runtime.scheduler.request import Request
 from monokernel.runtime.scheduler.scheduler import Scheduler
@@ -37,8 +39,21 @@ class Stats:
     prompt_tokens: int
     cached_tokens: int
     generated_tokens: int
-    #: The device's error, until a later step succeeds.
+    #: The first error since a step last succeeded.
     fault: str | None
+    #: Whether that error cost the process its GPU. Every later request fails.
+    lost: bool = False
+
+
+class _Probe(Request):
+    """One token through the whole model, which no total counts."""
+
+    def __init__(self) -> None:
+        super().__init__(packed([0]), 1, None)
+        self.prompt_tokens = 0
+
+    def take_logits(self, logits: NDArray[np.float32]) -> None:
+        self.done = True
 
 
 class Runner:
@@ -69,6 +84,7 @@ class Runner:
         self._reading = False
         self._prompt_tokens = self._cached_tokens = self._generated_tokens = 0
         self._fault: str | None = None
+        self._lost = False
         self._turn_lock = threading.RLock()
         self._turn_ended = threading.Condition(self._turn_lock)
         self._turn_holder: int | None = None
@@ -119,7 +135,14 @@ class Runner:
             cached_tokens=self._cached_tokens,
             generated_tokens=self._generated_tokens,
             fault=self._fault,
+            lost=self._lost,
         )
+
+    def probe(self) -> None:
+        """Wait for a step, so that `stats` says whether a fault has passed."""
+        self.submit(probe := _Probe())
+        with suppress(Exception):  # It is in the stats.
+            self.wait(probe)
 
     def close(self) -> None:
         """Cancel every request and close the device."""
@@ -139,15 +162,25 @@ class Runner:
             elif self._burst is None or self._read_step(self._burst):
                 self._start_launch()
         except MonokernelError as error:
-            self._fault = str(error)
-            for request in self._scheduler.running:
-                if not request.done:
-                    request.fail(error)
-            self._recover()
-        except BaseException:
+            self._fail(error)
+        except BaseException as error:
+            if isinstance(error, Exception) and self._receiver is None:
+                self._fault = self._fault or format_exception_only(error)[-1].strip()
             # Ctrl-C nearly always lands in a read, and then need not cost a conversation its KV.
             self._recover(keep_kv=self._reading)
             raise
+
+    def _fail(self, error: MonokernelError) -> None:
+        """A fault takes the requests that ran. One that loses the device takes those that wait as well."""
+        if not self.closed and self._device.is_lost():
+            restart = "This process can use the GPU no more: restart it."
+            error = MonokernelError(f"{error} {restart}")
+            self._fault, self._lost = str(error), True
+        self._fault = self._fault or str(error)
+        for request in self._requests if self._lost else self._scheduler.running:
+            if not request.done:
+                request.fail(error)
+        self._recover()
 
     def _end_turn(self, thread: int) -> None:
         with self._turn_lock:
@@ -160,6 +193,8 @@ class Runner:
             request = self._inbox[0]
             if request.cancelled and not request.done:
                 request.cancel()
+            if self._lost and not request.done:
+                request.fail(MonokernelError(self._fault))
             if request.done:
                 self._retire(request)
             elif request not in self._requests:

@@ -7,6 +7,8 @@ import pytest
 from monokernel.cache import cache_dir
 from tests.csrc.emulate import emulate
 
+LOST = ("ILLEGAL_ADDRESS", "doctor", "restart it")
+
 
 @pytest.fixture(scope="module")
 def model(tiny_model):
@@ -58,7 +60,7 @@ def test_a_fault_is_one_clear_error_and_leaks_nothing(model, options, phrases):
 
 def test_a_kernel_that_dies_while_generating_is_reported_and_leaks_nothing(model):
     last = generate("", model).report["launches"]
-    assert_clear_error(generate(f"--fail kernel=ILLEGAL_ADDRESS@{last}", model), "ILLEGAL_ADDRESS", "doctor")
+    assert_clear_error(generate(f"--fail kernel=ILLEGAL_ADDRESS@{last}", model), *LOST)
 
 
 def test_auto_falls_back_for_an_old_driver_but_not_for_a_card_that_fails(model):

@@ -69,7 +69,7 @@ class ChecksumDevice:
         self.before_write = lambda page, offset: None
         self.before_step = lambda: None
         self.pick = next_token
-        self.closed = False
+        self.closed = self.lost = False
         self.burst = None
         self._end_tokens = end_tokens
         self._runs_ahead = runs_ahead
@@ -215,6 +215,9 @@ class ChecksumDevice:
         assert len(rows) <= self.capacity.rows
         self.kinds.append(("score", len(rows)))
         return np.eye(VOCAB, dtype=np.float32)[self._step(rows)]
+
+    def is_lost(self):
+        return self.lost
 
     def close(self):
         self._check_idle()

@@ -245,6 +245,14 @@ class Executor:
         self._finish()
         return self.gpu.read(self._addresses["trace"], (self.plan.blocks,), trace_struct(self.plan).dtype)
 
+    def is_lost(self) -> bool:
+        try:
+            self.gpu.make_current()
+            self.gpu.synchronize()
+        except DriverError:  # A kernel's fault stays with its context, and every later call returns it.
+            return True
+        return False
+
     def close(self) -> None:
         with suppress(MonokernelError):
             if self._burst:

@@ -87,6 +87,9 @@ class ReferenceDevice(ForwardPass):
     def score_wide(self, first: int, count: int) -> Array:
         return self._head(np.concatenate(self._streams)[first : first + count])
 
+    def is_lost(self) -> bool:
+        return False
+
     def _fill_wide(self, work: Slice) -> Iterator[list[Detail]]:
         if work.layers.start == 0:
             self._streams = [self._embed(span.rows()) for span in work.spans]

@@ -143,6 +143,40 @@ def test_a_device_fault_fails_what_ran_and_spares_what_waited():
     assert said(second) == continuation([6], 10)
 
 
+@pytest.mark.parametrize(
+    ("first", "named"), [(MonokernelError("no memory"), "no memory"), (MemoryError(), "MemoryError")]
+)
+def test_the_first_cause_stays_until_a_probe_succeeds(first, named):
+    errors, device = [MonokernelError("a consequence"), first], ChecksumDevice()
+
+    def fault():
+        if errors:
+            raise errors.pop()
+
+    device.before_step, runner = fault, running(device)
+    for expected in named, named, None:
+        runner.probe()
+        assert (runner.stats().fault, runner.stats().lost) == (expected, False)
+    assert runner.stats().prompt_tokens == runner.stats().running == 0
+
+
+def test_a_lost_device_fails_every_request_with_the_cause_and_is_not_tried_again():
+    def fault():
+        device.lost = True
+        raise MonokernelError("The kernel trapped.")
+
+    device, jobs = ChecksumDevice(slots=1), [reply_to([5], 10) for _ in range(3)]
+    device.before_step, runner = fault, running(device, *jobs[:2])
+    runner.wait(jobs[0])
+    assert jobs[1].done
+    runner.submit(jobs[2])
+    runner.wait(jobs[2])
+    runner.probe()
+    message = "The kernel trapped. This process can use the GPU no more: restart it."
+    assert {str(job.error) for job in jobs} == {runner.stats().fault} == {message}
+    assert runner.stats().lost and len(device.launches) == 1
+
+
 def test_scoring_shares_the_device_with_a_reply_in_progress():
     score = Picks(list(range(60)), 21)
     device, job = ChecksumDevice(), reply_to([5], 50)
