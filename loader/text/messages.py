@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from monokernel.errors import MonokernelError
+from monokernel.loader.text import bulk
 
 Message = Mapping[str, Any]
 Tool = Mapping[str, Any]
@@ -17,11 +18,13 @@ Think = bool | str | None
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 #: Some templates build a control token from the role, so it cannot be free text.
 ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
+RESULT_ROLES = ("tool", "function", "ipython")
+_CALL_KEYS = ("tool_calls", "function_call")
 _OWN_VARIABLES = ("messages", "tools", "add_generation_prompt", "bos_token", "eos_token", "unk_token")
 
 
 def normalise_messages(messages: Sequence[Message]) -> list[dict[str, Any]]:
-    """Copies whose content is a string and whose tool calls have objects for arguments."""
+    """Copies in one spelling. Content is a string. A call's arguments are an object, or text that is none."""
     if not _is_list(messages) or not messages:
         raise MonokernelError(
             'Messages must be a non-empty list, such as [{"role": "user", "content": "Hi"}].'
@@ -35,6 +38,7 @@ def normalise_tools(tools: Sequence[Tool] | None) -> list[dict[str, Any]] | None
         return None
     if not _is_list(tools) or not all(isinstance(tool, Mapping) for tool in tools):
         raise MonokernelError("Tools must be a list of JSON schemas, each a dict.")
+    bulk.check_count(len(tools), bulk.MAX_TOOLS, "tools")
     return [dict(tool) for tool in tools] or None
 
 
@@ -71,9 +75,17 @@ def _message(message: Message, where: str) -> dict[str, Any]:
     if not isinstance(role, str) or role not in ROLES:
         raise MonokernelError(f"{where} has the role {role!r}. Use one of {', '.join(ROLES)}.")
     # Templates ask whether a key is present, so an empty one must go.
-    copy = {key: value for key, value in message.items() if value is not None and key != "tool_calls"}
+    copy = {key: value for key, value in message.items() if value is not None and key not in _CALL_KEYS}
     copy["content"] = _content(message.get("content"), role, where)
-    if calls := message.get("tool_calls"):
+    if role == "assistant" and not copy["content"] and isinstance(copy.get("refusal"), str):
+        copy["content"] = copy.pop("refusal")
+    spellings = (copy.pop(key, None) for key in ("reasoning_content", "reasoning", "thinking"))
+    if reasonings := [text for text in spellings if isinstance(text, str) and text]:
+        copy["reasoning_content"] = reasonings[0]
+    if "tool_call_id" in copy:
+        copy["tool_call_id"] = str(copy["tool_call_id"])
+    old_call = message.get("function_call")
+    if calls := message.get("tool_calls") or (old_call and [old_call]):
         if not _is_list(calls):
             raise MonokernelError(f"The tool_calls of {where} must be a list.")
         copy["tool_calls"] = [_tool_call(call, where) for call in calls]
@@ -86,7 +98,9 @@ def _content(content: Any, role: str, where: str) -> str:
     if content is None and role == "assistant":
         return ""
     if _is_list(content):
-        texts = [part.get("text") if isinstance(part, Mapping) else None for part in content]
+        texts = [
+            part.get("text", part.get("refusal")) if isinstance(part, Mapping) else None for part in content
+        ]
         if all(isinstance(text, str) for text in texts):
             return "\n".join(map(str, texts))
     remedy = " Pass a tool's result through json.dumps or str." if role == "tool" else ""
@@ -97,13 +111,33 @@ def _tool_call(call: Any, where: str) -> dict[str, Any]:
     function = call.get("function", call) if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise MonokernelError(f"Each tool call in {where} must be a dict that names its function.")
-    arguments = function.get("arguments") or {}
-    if isinstance(arguments, str):
-        try:
-            arguments = json.loads(arguments)
-        except (ValueError, RecursionError) as error:
-            raise MonokernelError(
-                f"The arguments of the call to {function['name']} in {where} are not JSON: {error}."
-            ) from None
-    outer = {key: value for key, value in call.items() if key not in ("name", "arguments")}
+    outer = {
+        key: value for key, value in call.items() if key not in ("name", "arguments") and value is not None
+    }
+    if "id" in outer:
+        outer["id"] = str(outer["id"])
+    arguments = _arguments(function.get("arguments") or {})
     return {"type": "function", **outer, "function": {"name": function["name"], "arguments": arguments}}
+
+
+def _arguments(given: object) -> dict[str, Any] | str:
+    """What a model wrote comes back for as long as its conversation lasts, so none of it may be refused."""
+    try:
+        value = json.loads(given) if isinstance(given, str) else given
+        if isinstance(value, Mapping):
+            # An escape may spell half of a surrogate pair, which is no text.
+            json.dumps(value := dict(value), ensure_ascii=False).encode()
+            bulk.characters_in([[[[[value]]]]])  # As deep as it lies in a history.
+            return value
+    except (ValueError, TypeError, RecursionError, MonokernelError):
+        pass
+    return given if isinstance(given, str) else as_json(given, ensure_ascii=True)
+
+
+def as_json(value: object, ensure_ascii: bool = False) -> str:
+    try:
+        return json.dumps(value, ensure_ascii=ensure_ascii)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise MonokernelError(
+            f"Messages, tools and template_args must hold only what JSON can: {error}."
+        ) from None

@@ -1,4 +1,4 @@
-"""Run templates in one child process, which starts on first use and ends with this one."""
+"""Run templates in child processes, which start on first use and end with this one."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ from typing import Any
 MAX_SECONDS = 3
 MAX_MEMORY = 1 << 30
 MAX_CHARACTERS = 16 << 20
+#: Some templates take time with the square of the number of messages.
+_BULK_BYTES, _BULK_MESSAGES = 1 << 20, 500
 
 # Isolated mode keeps the working folder off the child's path. It is told where Jinja is instead.
 _BOOT = (
@@ -28,6 +30,10 @@ _BOOT = (
 
 class TemplateError(Exception):
     """Its message completes the sentence "The chat template ..."."""
+
+
+class RejectedError(TemplateError):
+    """The template failed on this conversation, or refused it, and its process goes on."""
 
 
 class _Worker:
@@ -88,15 +94,19 @@ def _start() -> subprocess.Popen[bytes]:
     )
 
 
-_worker = _Worker()
-atexit.register(_worker.stop)
-os.register_at_fork(after_in_child=_worker.forget)
+#: Long conversations have a process of their own, so that no short one waits behind them.
+_worker, _bulk_worker = _Worker(), _Worker()
+for _each in (_worker, _bulk_worker):
+    atexit.register(_each.stop)
+    os.register_at_fork(after_in_child=_each.forget)
 
 
 def _run(source: str, variables: dict[str, Any] | None) -> dict[str, Any]:
-    answer = _worker.ask(json.dumps({"source": source, "variables": variables}).encode())
+    request = json.dumps({"source": source, "variables": variables}).encode()
+    long = len(request) > _BULK_BYTES or len((variables or {}).get("messages", ())) > _BULK_MESSAGES
+    answer = (_bulk_worker if long else _worker).ask(request)
     if "error" in answer:
-        raise TemplateError(answer["error"])
+        raise RejectedError(answer["error"])
     return answer
 
 

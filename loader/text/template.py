@@ -2,32 +2,48 @@
 
 from __future__ import annotations
 
-import json
 import re
 import secrets
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from functools import cached_property
+from typing import Any, TypedDict, Unpack
 
 from monokernel.errors import MonokernelError
 from monokernel.loader.gguf.metadata import Metadata
-from monokernel.loader.text import sandbox
+from monokernel.loader.text import bulk, probes, sandbox
+from monokernel.loader.text.dialect import Dialect, Json
+from monokernel.loader.text.disguise import Disguise, key_character
 from monokernel.loader.text.messages import (
+    RESULT_ROLES,
     Message,
     Think,
     Tool,
+    as_json,
     check_think,
     normalise_args,
     normalise_messages,
     normalise_tools,
 )
 from monokernel.loader.text.tokenizer import Tokenizer, check_text
-from monokernel.loader.text.vocabulary import REPLY_TAGS
+from monokernel.loader.text.vocabulary import _END_TEXTS
 
-_REPLY_TAG = re.compile(f"({'|'.join(map(re.escape, REPLY_TAGS))})")
-#: Rare ideographs: no filter changes their case, strips them or, in `repr`, escapes them.
-_STAND_INS = range(0x20000, 0x2A6D7)
 _OVERRIDE = "--chat-template (chat_template= in Python)"
+#: A prompt of up to so many tokens is counted exactly, even if it does not fit.
+_COUNTED = 1 << 15
+
+
+class Options(TypedDict, total=False):
+    tools: Sequence[Tool] | None
+    #: With None the template decides.
+    think: Think
+    args: Mapping[str, Any] | None
+    #: The default is True.
+    add_generation_prompt: bool
+    #: End right after the text of the last message, an assistant's.
+    continue_final_message: bool
+    #: The size of the context. A prompt that is far longer is refused before all the work is done.
+    room: int | None
 
 
 class ChatTemplate:
@@ -38,12 +54,11 @@ class ChatTemplate:
         self.source = source
         self.tool_source = tool_source or source
         self._tokenizer = tokenizer
-        self._keys = {_key_character(marker) for marker in tokenizer.vocabulary.markers}
+        self._keys = {key_character(marker) for marker in tokenizer.vocabulary.markers}
         with _explained():
-            self.supports_thinking = not {"enable_thinking", "thinking"}.isdisjoint(
-                sandbox.variables_read(source)
-            )
-            self.supports_tools = "tools" in sandbox.variables_read(self.tool_source)
+            names = sandbox.variables_read(source)
+            sandbox.variables_read(self.tool_source)
+        self.supports_thinking = not names.isdisjoint({"enable_thinking", "thinking", "reasoning_effort"})
 
     @classmethod
     def of_model(cls, metadata: Metadata, tokenizer: Tokenizer, override: str | None) -> ChatTemplate:
@@ -58,119 +73,124 @@ class ChatTemplate:
             f"Give it a template with {_OVERRIDE}, or raw text with generate --raw."
         )
 
-    def render(
-        self,
-        messages: Sequence[Message],
-        *,
-        tools: Sequence[Tool] | None = None,
-        think: Think = None,
-        args: Mapping[str, Any] | None = None,
-        add_generation_prompt: bool = True,
-        continue_final_message: bool = False,
-    ) -> str:
+    @property
+    def supports_tools(self) -> bool:
+        return self._tool_dialect.tools_place is not None
+
+    def check_size(self, messages: Sequence[Message], **options: Unpack[Options]) -> None:
+        """Refuse what is past a limit or plainly cannot fit. Every rendering begins with this."""
+        tools, args, room = options.get("tools"), options.get("args"), options.get("room")
+        bulk.check(messages, tools, args, room, lambda: self._longest_token)
+
+    def render(self, messages: Sequence[Message], **options: Unpack[Options]) -> str:
         """The prompt as text, for reading. Only `encode` can tell a marker from text that spells one."""
-        text, disguise = self._render(
-            messages, tools, think, args, add_generation_prompt, continue_final_message
-        )
+        text, disguise = self._render(messages, options)
         return disguise.remove(text)
 
-    def encode(
+    def parts(self, messages: Sequence[Message], **options: Unpack[Options]) -> list[str | int]:
+        """The ids of the template's markers, and the whole stretches of plain text between them."""
+        return self._split(*self._render(messages, options))
+
+    def encode(self, messages: Sequence[Message], **options: Unpack[Options]) -> list[int]:
+        """The prompt's ids, with one BOS if the model wants it."""
+        return self._tokenizer.with_bos(self._ids(self.parts(messages, **options), options))
+
+    def encode_after_reply(
         self,
         messages: Sequence[Message],
         *,
-        tools: Sequence[Tool] | None = None,
-        think: Think = None,
-        args: Mapping[str, Any] | None = None,
-        add_generation_prompt: bool = True,
-        continue_final_message: bool = False,
-    ) -> list[int]:
-        """The prompt's ids, with one BOS if the model wants it. With `think=None` the template decides.
-
-        With `continue_final_message` it ends right after the text of the last message, an assistant's.
-        """
-        parts = self.parts(
-            messages,
-            tools=tools,
-            think=think,
-            args=args,
-            add_generation_prompt=add_generation_prompt,
-            continue_final_message=continue_final_message,
-        )
-        return self._tokenizer.with_bos(self._tokenizer.encode_parts(parts))
-
-    def encode_after_reply(
-        self, messages: Sequence[Message], *, system: str | None, **options: Any
+        system: str | None,
+        reply: Message,
+        earlier: Iterable[Message] = (),
+        **options: Unpack[Options],
     ) -> list[int]:
         """The ids that follow a reply's own: its end, then `messages`, then the start of the next reply.
 
-        The template sees a stand-in for the past, which it thus cannot rewrite, and which costs nothing.
+        The template sees a stand-in for the past, which it thus cannot rewrite, and which costs nothing. It
+        has the names and ids of the calls that `messages` answer. The `earlier` messages are read only for
+        a template that counts calls.
         """
         mark = f"reply{secrets.token_hex(16)}"
-        past = [] if system is None else [{"role": "system", "content": system}]
-        past += [{"role": "user", "content": "."}, {"role": "assistant", "content": mark}]
-        parts = self.parts([*past, *messages], **options)
-        for index, part in enumerate(parts):
-            if isinstance(part, str) and mark in part:
-                rest = self._tokenizer.encode_rest(part.partition(mark)[2])
-                return rest + self._tokenizer.encode_parts(parts[index + 1 :])
-        raise MonokernelError(
-            "This chat template leaves earlier replies out, so it cannot go on from one. "
-            f"Replace it with {_OVERRIDE}."
-        )
+        past: list[Message] = [] if system is None else [{"role": "system", "content": system}]
+        past.append({"role": "user", "content": "."})
+        answered = messages[0]["role"] in RESULT_ROLES and "tool_calls" in reply
+        if at_calls := answered and self._tool_dialect.ends_calls:
+            for message in earlier if self._tool_dialect.counts_calls else ():
+                if "tool_calls" in message or message["role"] in RESULT_ROLES:
+                    past.append(_outline(message, "."))
+            calls = reply["tool_calls"][: 1 if self._tool_dialect.one_call else None]
+            past.append(_outline({"role": "assistant", "tool_calls": calls}, mark))
+        else:
+            past.append({"role": "assistant", "content": mark})
+        text, disguise = self._render([*past, *messages], options)
+        start = text.rfind(mark)
+        if start < 0:
+            raise MonokernelError(
+                "This chat template leaves earlier replies out, so it cannot go on from one. "
+                f"Replace it with {_OVERRIDE}."
+            )
+        end = self._ends.search(text, start) if at_calls else None
+        parts = self._split(text[end.start() if end else start + len(mark) :], disguise)
+        return self._ids(parts, options, rest=True)
 
-    def parts(
-        self,
-        messages: Sequence[Message],
-        *,
-        tools: Sequence[Tool] | None = None,
-        think: Think = None,
-        args: Mapping[str, Any] | None = None,
-        add_generation_prompt: bool = True,
-        continue_final_message: bool = False,
-    ) -> list[str | int]:
-        """The ids of the template's markers, and the whole stretches of plain text between them."""
-        text, disguise = self._render(
-            messages, tools, think, args, add_generation_prompt, continue_final_message
-        )
+    @cached_property
+    def _constants(self) -> Json:
+        vocabulary = self._tokenizer.vocabulary
+        named = {"bos_token": vocabulary.bos, "eos_token": vocabulary.eos, "unk_token": vocabulary.unknown}
+        texts = {name: "" if token is None else vocabulary.tokens[token] for name, token in named.items()}
+        return {"documents": None, **texts}
+
+    @cached_property
+    def _ends(self) -> re.Pattern[str]:
+        """Finds what ends a reply."""
+        vocabulary = self._tokenizer.vocabulary
+        texts = filter(None, {*_END_TEXTS, *(vocabulary.tokens[token] for token in vocabulary.end_tokens)})
+        return re.compile("|".join(map(re.escape, texts)))
+
+    @cached_property
+    def _chat_dialect(self) -> Dialect:
+        with _explained():
+            return probes.chat_dialect(self.source, self._constants)
+
+    @cached_property
+    def _tool_dialect(self) -> Dialect:
+        with _explained():
+            return probes.tool_dialect(self.tool_source, self._constants, self._ends)
+
+    @cached_property
+    def _longest_token(self) -> int:
+        return max(map(len, self._tokenizer.vocabulary.tokens))
+
+    def _split(self, text: str, disguise: Disguise) -> list[str | int]:
         parts = self._tokenizer.split_markers(text)
         return [disguise.remove(part) if isinstance(part, str) else part for part in parts]
 
-    def _render(
-        self,
-        messages: Sequence[Message],
-        tools: Sequence[Tool] | None,
-        think: Think,
-        args: object,
-        prompt: bool,
-        continuing: bool,
-    ) -> tuple[str, _Disguise]:
-        history, schemas, extras = normalise_messages(messages), normalise_tools(tools), normalise_args(args)
-        mark = _mark_the_end(history[-1]) if continuing else ""
-        source = self.tool_source if schemas else self.source
-        calls = any("tool_calls" in message for message in history)
-        if (schemas and not self.supports_tools) or (calls and "tool_calls" not in source):
-            raise MonokernelError(
-                "This model's chat template has no place for tools or their calls, and would drop them. "
-                f"Leave them out, or give another template with {_OVERRIDE}."
-            )
+    def _ids(self, parts: list[str | int], options: Options, rest: bool = False) -> list[int]:
+        """With `rest`, the parts continue a text."""
+        if rest and parts and isinstance(parts[0], str):
+            return self._tokenizer.encode_rest(parts[0]) + self._tokenizer.encode_parts(parts[1:])
+        return self._tokenizer.encode_parts(parts)
+
+    def _render(self, messages: Sequence[Message], options: Options) -> tuple[str, Disguise]:
+        self.check_size(messages, **options)
+        history, schemas = normalise_messages(messages), normalise_tools(options.get("tools"))
+        extras, think = normalise_args(options.get("args")), check_think(options.get("think"))
+        mark = _mark_the_end(history[-1]) if options.get("continue_final_message") else ""
+        source, dialect = self._choose(history, schemas)
         # Contents are most of the bytes, and are known to be strings.
-        rest = _as_json([[message | {"content": ""} for message in history], schemas, extras])
-        disguise = _Disguise(self._keys, [source, rest, *(message["content"] for message in history)])
+        rest = as_json([[message | {"content": ""} for message in history], schemas, extras])
+        disguise = Disguise(self._keys, [source, rest, *(message["content"] for message in history)])
         variables = {
-            "messages": [disguise.message(message) for message in history],
-            "tools": disguise.value(schemas),
-            "documents": None,
+            **self._constants,
+            **dialect.variables([disguise.message(message) for message in history], disguise.value(schemas)),
+            "add_generation_prompt": bool(options.get("add_generation_prompt", True)) and not mark,
             **{name: disguise.value(value) for name, value in extras.items()},
-            "add_generation_prompt": bool(prompt) and not continuing,
         }
-        if check_think(think) is not None:
+        if think is not None:
             variables["enable_thinking"] = on = think not in (False, "none")
             variables.setdefault("thinking", on)  # Granite's name for it.
             if isinstance(think, str):
                 variables.setdefault("reasoning_effort", think)
-        vocabulary = self._tokenizer.vocabulary
-        for name, token in (("bos", vocabulary.bos), ("eos", vocabulary.eos), ("unk", vocabulary.unknown)):
-            variables[f"{name}_token"] = "" if token is None else vocabulary.tokens[token]
         with _explained():
             text = sandbox.render(source, variables)
         check_text(text)
@@ -180,6 +200,28 @@ class ChatTemplate:
                 f"Replace it with {_OVERRIDE}."
             )
         return text.partition(mark)[0] if mark else text, disguise
+
+    def _choose(self, history: list[Json], schemas: object) -> tuple[str, Dialect]:
+        if schemas or any("tool_calls" in message for message in history):
+            if not self.supports_tools:
+                raise MonokernelError(
+                    "This model's chat template has no place for tools or their calls, and would drop them. "
+                    f"Leave them out, or give another template with {_OVERRIDE}."
+                )
+        elif not any(message["role"] in RESULT_ROLES for message in history):
+            return self.source, self._chat_dialect
+        return self.tool_source, self._tool_dialect
+
+
+def _outline(message: Message, text: str) -> Json:
+    """Calls or a result, with `text` for all but their names and ids."""
+    if "tool_calls" not in message:
+        return {**message, "content": text}
+    calls = [
+        {"id": call.get("id"), "name": call.get("function", call)["name"], "arguments": {"key": text}}
+        for call in message["tool_calls"]
+    ]
+    return {"role": "assistant", "tool_calls": calls}
 
 
 def _mark_the_end(message: dict[str, Any]) -> str:
@@ -193,75 +235,6 @@ def _mark_the_end(message: dict[str, Any]) -> str:
     mark = f"end{secrets.token_hex(16)}"
     message["content"] += mark
     return mark
-
-
-class _Disguise:
-    """Keeps the caller's text from spelling a marker while it passes through a template.
-
-    Every marker has a key character, usually `<`. In the caller's text each of those is swapped
-    for a character that occurs nowhere else. However the template then cuts and joins that text,
-    any marker in its output is its own; the swap is undone in the stretches between them.
-    """
-
-    def __init__(self, keys: Iterable[str], texts: Iterable[str]) -> None:
-        taken = b"".join([text.encode(errors="surrogatepass") for text in texts]).lower()
-        # A stand-in must not occur as a JSON escape either, and the escape's last half shows that.
-        unused = (
-            c
-            for c in map(chr, _STAND_INS)
-            if c.encode() not in taken and _escaped(c)[-5:].encode() not in taken
-        )
-        try:
-            self._swaps = [(key, next(unused)) for key in sorted(keys)]
-        except StopIteration:
-            raise MonokernelError("The conversation holds every rare CJK ideograph. Remove some.") from None
-        self._returns = [pair for swap in self._swaps for pair in (swap, tuple(map(_escaped, swap)))]
-
-    def message(self, message: dict[str, Any]) -> dict[str, Any]:
-        disguised: dict[str, Any] = self.value(message)
-        if message["role"] == "assistant" and disguised["content"] != message["content"]:
-            # The model wrote these tags, and templates look for them.
-            parts = enumerate(_REPLY_TAG.split(message["content"]))
-            disguised["content"] = "".join(part if index % 2 else self._text(part) for index, part in parts)
-        return disguised
-
-    def value(self, value: Any) -> Any:
-        if isinstance(value, str):
-            return self._text(value)
-        if isinstance(value, dict):
-            return {self.value(key): self.value(item) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return [self.value(item) for item in value]
-        return value
-
-    def remove(self, text: str) -> str:
-        for key, stand_in in self._returns:
-            text = text.replace(stand_in, key)
-        return text
-
-    def _text(self, text: str) -> str:
-        for key, stand_in in self._swaps:
-            text = text.replace(key, stand_in)
-        return text
-
-
-def _key_character(marker: str) -> str:
-    """A character of the marker that templates are unlikely to look for in messages."""
-    return min(marker, key=lambda c: (c not in "<[", c.isalnum() or c.isspace() or c in '_"\\'))
-
-
-def _escaped(character: str) -> str:
-    """As `tojson(ensure_ascii=True)` writes it."""
-    return json.dumps(character)[1:-1]
-
-
-def _as_json(value: object) -> str:
-    try:
-        return json.dumps(value, ensure_ascii=False)
-    except (TypeError, ValueError, RecursionError) as error:
-        raise MonokernelError(
-            f"Messages, tools and template_args must hold only what JSON can: {error}."
-        ) from None
 
 
 @contextmanager

@@ -12,19 +12,35 @@ import json
 import resource
 import signal
 import sys
+from collections.abc import Iterator
 from contextlib import suppress
 from datetime import datetime
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, NoReturn
 
-from jinja2 import Template, TemplateSyntaxError, meta, nodes
+from jinja2 import Template, TemplateSyntaxError, Undefined, UndefinedError, meta, nodes
 from jinja2.ext import Extension
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.sandbox import SandboxedEnvironment, modifies_known_mutable
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
-#: Jinja judges an attribute by its name and its object's type. These are its verdicts in this rendering.
-_verdicts: dict[tuple[type, str], bool] = {}
+
+
+class _Rendering:
+    def __init__(self, variables: dict[str, Any]) -> None:
+        self._variables = variables
+        #: Jinja judges an attribute by its name and its object's type: whether it is safe, and changes it.
+        self.verdicts: dict[tuple[type, str], tuple[bool, bool]] = {}
+
+    @cached_property
+    def given(self) -> set[int]:
+        """The identities of the caller's lists and dicts."""
+        found, left = set(), list(self._variables.values())
+        while left:
+            if isinstance(value := left.pop(), list | dict):
+                found.add(id(value))
+                left += value.values() if isinstance(value, dict) else value
+        return found
 
 
 class _RefusalError(Exception):
@@ -41,8 +57,13 @@ class _Generation(Extension):
         return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
 
 
-class _Environment(ImmutableSandboxedEnvironment):
-    """The same sandbox, less the repeated checks in which a loop over messages spends most of its time."""
+class _Environment(SandboxedEnvironment):
+    """A sandbox in which a template may change only the lists and dicts that it made.
+
+    It spares the repeated checks in which a loop over messages would spend most of its time.
+    """
+
+    rendering: _Rendering
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
@@ -50,9 +71,32 @@ class _Environment(ImmutableSandboxedEnvironment):
         return super().getattr(obj, attribute)
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
-        if (key := (type(obj), attr)) not in _verdicts:
-            _verdicts[key] = super().is_safe_attribute(obj, attr, value)
-        return _verdicts[key]
+        verdicts = self.rendering.verdicts
+        if (key := (type(obj), attr)) not in verdicts:
+            verdicts[key] = super().is_safe_attribute(obj, attr, value), modifies_known_mutable(obj, attr)
+        safe, changes = verdicts[key]
+        return safe and not (changes and id(obj) in self.rendering.given)
+
+
+class _Lenient(_Environment):
+    """Lets `+` join a text to what a schema has in a text's place: nothing, a number or a list.
+
+    Templates take each description to be there, and each default to be a text. It is slower, so it renders
+    only what has failed without it.
+    """
+
+    intercepted_binops = frozenset("+")
+
+    def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
+        if isinstance(left, str) or isinstance(right, str):
+            return _as_text(left) + _as_text(right)
+        return left + right
+
+
+def _as_text(value: Any) -> Any:
+    if value is None or isinstance(value, Undefined):
+        return ""
+    return _tojson(value) if isinstance(value, int | float | list) else value
 
 
 def _raise_exception(message: object) -> NoReturn:
@@ -67,30 +111,37 @@ def _tojson(
     sort_keys: bool = False,
 ) -> str:
     """Jinja's own filter sorts keys and escapes HTML, which no model was trained on."""
+    value = list(value) if isinstance(value, Iterator) else value  # What `map` and `select` give.
     return json.dumps(
         value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )
 
 
 @lru_cache(maxsize=16)
-def _compile(source: str) -> tuple[Template, list[str]]:
-    environment = _Environment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, "jinja2.ext.loopcontrols"]
-    )
+def _compile(source: str, kind: type[_Environment]) -> tuple[Template, list[str]]:
+    extensions = [_Generation, "jinja2.ext.loopcontrols", "jinja2.ext.do"]
+    environment = kind(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
     environment.filters["tojson"] = _tojson
     environment.globals["raise_exception"] = _raise_exception
     environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
     return environment.from_string(source), sorted(meta.find_undeclared_variables(environment.parse(source)))
 
 
+def _render(source: str, variables: dict[str, Any]) -> str:
+    _Environment.rendering = _Rendering(variables)
+    today = {"datetime": datetime.now().strftime("%b %d %Y")}  # FireFunction expects it of its caller.
+    try:
+        return _compile(source, _Environment)[0].render(today | variables)
+    except (TypeError, UndefinedError):
+        return _compile(source, _Lenient)[0].render(today | variables)
+
+
 def _answer(request: dict[str, Any], max_characters: int) -> dict[str, Any]:
     """The names that the template reads if there are no variables, else its text."""
     try:
-        template, names = _compile(request["source"])
         if request["variables"] is None:
-            return {"names": names}
-        _verdicts.clear()
-        text = template.render(request["variables"])
+            return {"names": _compile(request["source"], _Environment)[1]}
+        text = _render(request["source"], request["variables"])
     except _RefusalError as refusal:
         return {"error": f"refuses this conversation: {str(refusal)[:500]}"}
     except TemplateSyntaxError as error:

@@ -23,6 +23,8 @@ class _Turn(Strict):
     start: int
     reply_start: int
     reply: Any
+    #: The first files lack it.
+    may_call: bool = True
 
 
 class _Session(Strict):
@@ -49,7 +51,8 @@ def transcript_of(fields: dict[str, Any], model: Model) -> Transcript:
         checks.integer("a turn's start", turn.start, reached, len(tokens) if turns else 0)
         reached = checks.integer("a reply's start", turn.reply_start, turn.start + 1, len(tokens))
         normalise_messages([turn.reply])
-        turns.append(Turn(normalise_messages(turn.messages), turn.think, turn.start, reached, turn.reply))
+        messages = normalise_messages(turn.messages)
+        turns.append(Turn(messages, turn.think, turn.start, reached, turn.reply, turn.may_call))
     if saved.loose_from is not None or (tokens and not turns):
         checks.integer("loose_from", saved.loose_from, reached, len(tokens) if turns else 0)
     tools, args = normalise_tools(saved.tools), normalise_args(saved.template_args)

@@ -18,17 +18,30 @@ from monokernel.loader.text.messages import Think
 from monokernel.runtime import checks
 from monokernel.runtime.chat import storage
 from monokernel.runtime.chat.compaction import Compaction
+from monokernel.runtime.chat.parsers.stream import ReplyParser
+from monokernel.runtime.chat.tools import Offer
 from monokernel.runtime.chat.transcript import SUMMARY_REQUEST, Message, Transcript
 from monokernel.runtime.completion import assistant_message, joined
 from monokernel.runtime.generation import Generation
 from monokernel.runtime.params import SamplingParams
-from monokernel.runtime.prompts import Messages, TokenIds
+from monokernel.runtime.prompts import Messages, TokenIds, Tools
 from monokernel.runtime.reply import Reply
 
 if TYPE_CHECKING:
     from monokernel.runtime.engine import Engine
 
 _Result = TypeVar("_Result")
+
+
+@dataclass(frozen=True, slots=True)
+class _Asked:
+    """The arguments of `chat` that decide its turn."""
+
+    message: str | Mapping[str, Any] | Messages
+    think: Think
+    tools: Tools | None = None
+    choice: str | None = None
+    parallel: bool = True
 
 
 @dataclass
@@ -79,9 +92,14 @@ class Session:
         return deepcopy(self._read()[0].messages)
 
     @property
+    def tools(self) -> list[dict[str, Any]]:
+        """The JSON schemas of the tools that the next turn is offered."""
+        return deepcopy(self._read()[0].tools or [])
+
+    @property
     def turns(self) -> list[int]:
         """For each turn, the length to rewind to in order to take it and all later ones back."""
-        return [turn.start for turn in self._read()[0].turns]
+        return [turn.start for turn in self._read()[0].record]
 
     def chat(
         self,
@@ -90,10 +108,19 @@ class Session:
         *,
         think: Think = None,
         prediction: str | TokenIds | None = None,
+        tools: Tools | None = None,
+        tool_choice: str | None = None,
+        parallel_tool_calls: bool = True,
     ) -> Generation:
-        """Take a turn: a user's text, one message, or several, such as the results of parallel tool calls."""
+        """Take a turn: a user's text, one message, or several, such as the results of parallel tool calls.
+
+        `tools` replace the session's from this turn on, and [] removes them. Since they stand at the start of
+        the prompt, a change has all of it prefilled again. The other arguments are as in `Engine.generate`,
+        and hold for this turn.
+        """
+        asked = _Asked(message, think, tools, tool_choice, parallel_tool_calls)
         with self._change() as before:
-            return self._start(self._turn(before, message, params, think, prediction))
+            return self._start(self._turn(before, asked, params, prediction))
 
     async def achat(
         self,
@@ -102,10 +129,14 @@ class Session:
         *,
         think: Think = None,
         prediction: str | TokenIds | None = None,
+        tools: Tools | None = None,
+        tool_choice: str | None = None,
+        parallel_tool_calls: bool = True,
     ) -> Generation:
         """As `chat`, but it renders and tokenizes on a thread."""
+        asked = _Asked(message, think, tools, tool_choice, parallel_tool_calls)
         with self._alone():
-            return self._start(await self._on_thread(self._turn, message, params, think, prediction))
+            return self._start(await self._on_thread(self._turn, asked, params, prediction))
 
     def append(self, content: str | TokenIds) -> None:
         """Add token ids, or plain text, with no template. After a turn they lengthen its reply."""
@@ -198,7 +229,7 @@ class Session:
 
     def __repr__(self) -> str:
         transcript, _ = self._read()
-        return f"<Session of {len(transcript.tokens):,} tokens in {len(transcript.turns):,} turns>"
+        return f"<Session of {len(transcript.tokens):,} tokens in {len(transcript.record):,} turns>"
 
     def __copy__(self) -> Session:
         return self.fork()
@@ -272,31 +303,31 @@ class Session:
             )
 
     def _turn(
-        self,
-        before: Transcript,
-        message: str | Mapping[str, Any] | Messages,
-        params: SamplingParams | None,
-        think: Think,
-        prediction: object,
+        self, before: Transcript, asked: _Asked, params: SamplingParams | None, prediction: object
     ) -> _Replying:
-        if isinstance(message, str):
-            message = {"role": "user", "content": message}
+        message = (
+            {"role": "user", "content": asked.message} if isinstance(asked.message, str) else asked.message
+        )
         messages = [message] if isinstance(message, Mapping) else message
-        self._engine._prompts.refuse_huge_message(messages)
-        prompt = before.ask(messages, before.think if think is None else think)
+        offer = Offer.of(before.tools if asked.tools is None else asked.tools, asked.choice, asked.parallel)
+        room, think = self._engine.max_context, before.think if asked.think is None else asked.think
+        past = before if asked.tools is None else before.with_tools(offer.schemas or [], room)
+        prompt = past.ask(messages, think, offer.choice != "none", room)
         self._check_fits(before, prompt)
-        return self._replying(before, params, prediction, prompt)
+        return _Replying(before, prompt, self._reply(prompt, params, prompt.parser(offer), prediction))
 
-    def _replying(
+    def _replying(self, before: Transcript, params: SamplingParams | None, prediction: object) -> _Replying:
+        return _Replying(before, before, self._reply(before, params, None, prediction))
+
+    def _reply(
         self,
-        before: Transcript,
+        prompt: Transcript,
         params: SamplingParams | None,
+        parser: ReplyParser | None,
         prediction: object,
-        asked: Transcript | None = None,
-    ) -> _Replying:
-        prompt, parser = (asked, asked.parser(len(asked.tokens))) if asked else (before, None)
+    ) -> Reply:
         tokens = self._engine._prompts.of_valid_ids(prompt.tokens)
-        return _Replying(before, prompt, self._engine._reply_to(tokens, params, parser, prediction))
+        return self._engine._reply_to(tokens, params, parser, prediction)
 
     def _appended(self, before: Transcript, content: str | TokenIds) -> Transcript:
         prompts, tokenizer = self._engine._prompts, self._engine.tokenizer
@@ -311,7 +342,7 @@ class Session:
     def _summary_reply(self, plan: Compaction, params: SamplingParams | None) -> Reply:
         params = plan.default_params() if params is None else params
         try:
-            return self._turn(plan.old, SUMMARY_REQUEST, params, False, None).reply
+            return self._turn(plan.old, _Asked(SUMMARY_REQUEST, think=False), params, None).reply
         except PromptTooLongError:
             raise plan.no_room() from None
 

@@ -5,18 +5,21 @@ from __future__ import annotations
 import json
 import reprlib
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from monokernel.errors import MonokernelError
 from monokernel.loader.model import Model
 from monokernel.loader.text.messages import (
+    RESULT_ROLES,
     Think,
     check_think,
     normalise_args,
     normalise_messages,
 )
+from monokernel.loader.text.template import Options
 from monokernel.runtime.chat.parsers.stream import PROMPT_END, ReplyParser
 from monokernel.runtime.chat.tools import Offer, schemas_of
 from monokernel.runtime.completion import Chunk, assistant_message
@@ -41,9 +44,11 @@ class Turn:
     start: int
     reply_start: int
     reply: Message
+    #: False if the reply was told to call no tool, so that what looks like a call is text.
+    may_call: bool = True
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Transcript:
     """Tokens are only ever added or cut. No reply is rendered or tokenized again, so its KV stays valid."""
 
@@ -54,13 +59,21 @@ class Transcript:
     template_args: dict[str, Any]
     #: Never changed in place.
     tokens: array[int] = field(default_factory=packed)
-    turns: tuple[Turn, ...] = ()
+    #: The turns. If `stale` is set, the last one's `reply` is what it said before its tokens changed.
+    record: tuple[Turn, ...] = ()
     #: Where tokens begin that belong to no turn: raw ones, or what a rewind left of a turn's messages.
     loose_from: int | None = None
+    stale: bool = False
 
     @classmethod
     def empty(
-        cls, model: Model, system: str | None, tools: Tools | None, think: Think, args: object
+        cls,
+        model: Model,
+        system: str | None,
+        tools: Tools | None,
+        think: Think,
+        args: object,
+        room: int | None = None,
     ) -> Transcript:
         if not isinstance(system, str | None):
             raise MonokernelError(
@@ -74,32 +87,53 @@ class Transcript:
             normalise_args(args),
         )
         if system is not None or given.tools or given.template_args:
-            given.ask([{"role": "user", "content": "."}], think)  # What the template refuses is refused now.
+            # What the template refuses is refused now.
+            given.ask([{"role": "user", "content": "."}], think, room=room)
         return replace(given, tools=_copy(given.tools), template_args=_copy(given.template_args))
+
+    @cached_property
+    def turns(self) -> tuple[Turn, ...]:
+        """A reply is parsed when it is read, and not each time that it grows."""
+        if not self.stale:
+            return self.record
+        last, (chunk, _) = self.record[-1], self._parse_last_reply()
+        for call, known in zip(chunk.tool_calls, last.reply.get("tool_calls", ()), strict=False):
+            if call["name"] == known.get("name") and "id" in known:
+                call["id"] = known["id"]  # The caller has it, and will answer by it.
+        reply = assistant_message(chunk.text, chunk.reasoning, chunk.tool_calls)
+        return (*self.record[:-1], replace(last, reply=reply))
 
     @property
     def messages(self) -> list[Message]:
         return self._head + messages_of(self.turns)
 
-    def parser(self, reply_start: int) -> ReplyParser:
-        end = self.tokens[max(reply_start - PROMPT_END, 0) : reply_start]
-        return ReplyParser.after(end, self.model, Offer.of(self.tools))
+    def parser(self, offer: Offer) -> ReplyParser:
+        """For the last turn's reply."""
+        start = self.record[-1].reply_start
+        return ReplyParser.after(self.tokens[max(start - PROMPT_END, 0) : start], self.model, offer)
 
-    def ask(self, messages: Messages, think: Think) -> Transcript:
-        """Add a turn whose reply is still empty."""
+    def ask(
+        self, messages: Messages, think: Think, may_call: bool = True, room: int | None = None
+    ) -> Transcript:
+        """Add a turn whose reply is still empty. One that is far longer than `room` is refused quickly."""
         self._check_whole()
-        given, template = normalise_messages(messages), self.model.template
-        options: dict[str, Any] = {"tools": self.tools, "think": think, "args": self.template_args}
+        template = self.model.template
+        options = Options(tools=self.tools, think=think, args=self.template_args, room=room)
+        template.check_size(messages, **options)
+        given = normalise_messages(messages)
         if self.turns:
+            last = self.turns[-1]
             added = self._end_of_reasoning()
-            added += template.encode_after_reply(given, system=self._system_text, **options)
-            if added[:1] == [self.tokens[-1]] and added[0] in self.model.end_tokens:
-                del added[0]  # The caller has appended it already.
+            added += template.encode_after_reply(
+                given, system=self._system_text, reply=last.reply, earlier=self._before_reply(), **options
+            )
+            if added[:1] == [self.tokens[-1]] and self._closes_reply(added[0]):
+                del added[0]  # The model wrote it, or the caller has appended it.
         else:
             added = template.encode(self._head + given, **options)
         start, empty = len(self.tokens), assistant_message("", "", [])
-        turn = Turn(_copy(given), think, start, start + len(added), empty)
-        return replace(self, tokens=self.tokens + packed(added), turns=(*self.turns, turn))
+        turn = Turn(_copy(given), think, start, start + len(added), empty, may_call)
+        return replace(self, tokens=self.tokens + packed(added), record=(*self.turns, turn), stale=False)
 
     def extend(self, ids: Sequence[int], reply: Message | None = None) -> Transcript:
         """Add tokens, which lengthen the last reply if there is one. `reply` is what it then says."""
@@ -107,26 +141,34 @@ class Transcript:
             return self
         if not self.tokens and (self.system is not None or self.tools):
             ids = [*self._rendered_head(), *ids]
-        longer = replace(self, tokens=self.tokens + packed(ids))
-        if self.turns and self.loose_from is None:
-            return longer._with_reply(reply)
-        return replace(longer, loose_from=self.loose_from or 0)
+        tokens, record = self.tokens + packed(ids), self._known_turns
+        if not record or self.loose_from is not None:
+            return replace(self, tokens=tokens, record=record, loose_from=self.loose_from or 0)
+        if reply is not None:
+            record = (*record[:-1], replace(record[-1], reply=reply))
+        return replace(self, tokens=tokens, record=record, stale=reply is None)
 
     def rewind(self, length: int) -> Transcript:
-        turns = tuple(turn for turn in self.turns if turn.reply_start <= length)
-        end = self._end_of(len(turns) - 1)
-        shorter = replace(self, tokens=self.tokens[:length], turns=turns)
-        if length > end:
-            return replace(shorter, loose_from=end)
-        shorter = replace(shorter, loose_from=None)
-        return shorter._with_reply(None) if length < end else shorter
+        record = tuple(turn for turn in self._known_turns if turn.reply_start <= length)
+        end = self._end_of(len(record) - 1)
+        stale = length < end or (self.stale and len(record) == len(self.record))
+        loose_from = end if length > end else None
+        return replace(self, tokens=self.tokens[:length], record=record, loose_from=loose_from, stale=stale)
+
+    def with_tools(self, tools: Tools, room: int) -> Transcript:
+        """Tools stand at the start, so every turn is laid out anew. Replies keep their tokens."""
+        self._check_whole()
+        if (schemas := schemas_of(tools)) == self.tools:
+            return self
+        fresh = Transcript.empty(self.model, self.system, schemas, self.think, self.template_args, room)
+        return fresh._replayed((turn, self._reply_tokens(index)) for index, turn in enumerate(self.turns))
 
     def kept_by_compaction(self, keep_last: int) -> list[tuple[Turn, Sequence[int]]]:
         """The last turns, each with its reply's tokens, after any call that the first one answers."""
         self._check_whole()
         first = max(len(self.turns) - keep_last, 0)
         kept = [(self.turns[i], self._reply_tokens(i)) for i in range(first, len(self.turns))]
-        if first and kept and kept[0][0].messages[0]["role"] in ("tool", "function", "ipython"):
+        if first and kept and kept[0][0].messages[0]["role"] in RESULT_ROLES:
             caller = self.turns[first - 1]
             requests = [message for message in messages_of(self.turns[:first]) if message["role"] == "user"]
             bridge = replace(caller, messages=requests[-1:] or caller.messages)
@@ -135,14 +177,32 @@ class Transcript:
 
     def rebuilt(self, kept: Sequence[tuple[Turn, Sequence[int]]], summary: str | None) -> Transcript:
         """Start afresh with these turns. The template places the system text and the tools anew."""
-        result = replace(self, system=self._system_text, tokens=packed(), turns=())
+        result = replace(self, system=self._system_text, tokens=packed(), record=(), stale=False)
         if summary:
             result = result.ask([{"role": "user", "content": SUMMARY_REQUEST}], self.think)
             ids = result._end_of_reasoning() + self.model.tokenizer.encode(summary)
             result = result.extend(ids, assistant_message(summary, "", []))
-        for turn, reply_tokens in kept:
-            result = result.ask(turn.messages, turn.think).extend(reply_tokens, turn.reply)
+        return result._replayed(kept)
+
+    def _replayed(self, turns: Iterable[tuple[Turn, Sequence[int]]]) -> Transcript:
+        result = self
+        for turn, reply_tokens in turns:
+            result = result.ask(turn.messages, turn.think, turn.may_call).extend(reply_tokens, turn.reply)
         return result
+
+    @property
+    def _known_turns(self) -> tuple[Turn, ...]:
+        """`turns` if they have been read, so that the ids in them are kept, and else `record`."""
+        known: tuple[Turn, ...] = vars(self).get("turns", self.record)
+        return known
+
+    def _before_reply(self) -> Iterator[Message]:
+        yield from messages_of(self.turns)[:-1]
+
+    def _closes_reply(self, token: int) -> bool:
+        vocabulary = self.model.tokenizer.vocabulary
+        in_reply = len(self.tokens) > self.record[-1].reply_start
+        return token in self.model.end_tokens or (in_reply and vocabulary.tokens[token] in vocabulary.markers)
 
     @property
     def _head(self) -> list[Message]:
@@ -171,26 +231,20 @@ class Transcript:
     def _end_of(self, index: int) -> int:
         if index < 0:
             return 0
-        if index + 1 < len(self.turns):
-            return self.turns[index + 1].start
+        if index + 1 < len(self.record):
+            return self.record[index + 1].start
         return len(self.tokens) if self.loose_from is None else self.loose_from
 
     def _reply_tokens(self, index: int) -> Sequence[int]:
-        return self.tokens[self.turns[index].reply_start : self._end_of(index)]
+        return self.tokens[self.record[index].reply_start : self._end_of(index)]
 
     def _parse_last_reply(self) -> tuple[Chunk, str]:
         """The reply, and the text that would close a think block that it leaves open."""
-        start = self.turns[-1].reply_start
-        data = b"".join(map(self.model.tokenizer.token_bytes, self.tokens[start:]))
-        parser, chunk = self.parser(start), Chunk(data.decode(errors="replace"), [])
+        data = b"".join(map(self.model.tokenizer.token_bytes, self._reply_tokens(len(self.record) - 1)))
+        offer = Offer.of(self.tools, "auto" if self.record[-1].may_call else "none")
+        parser, chunk = self.parser(offer), Chunk(data.decode(errors="replace"), [])
         parser.sort(chunk, last=True)
         return chunk, parser.think_ending
-
-    def _with_reply(self, reply: Message | None) -> Transcript:
-        if reply is None:
-            chunk, _ = self._parse_last_reply()
-            reply = assistant_message(chunk.text, chunk.reasoning, chunk.tool_calls)
-        return replace(self, turns=(*self.turns[:-1], replace(self.turns[-1], reply=reply)))
 
     def _end_of_reasoning(self) -> list[int]:
         """A model that is shown a think block left open tends to leave its next one open too."""

@@ -246,7 +246,6 @@ def test_text_parts_are_joined_by_a_line_break():
         ([user([{"type": "image_url"}])], "text parts"),
         ([user("\ud800")], "not valid Unicode"),
         ([user("a") | {"name": object()}], "only what JSON can"),
-        ([called("{")], "not JSON"),
         ([{"role": "assistant", "tool_calls": [{}]}], "names its function"),
     ],
 )

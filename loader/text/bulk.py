@@ -1,0 +1,70 @@
+"""Refuse a conversation that is too large, before anything copies, renders or tokenizes it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+
+from monokernel.errors import MonokernelError, PromptTooLongError
+from monokernel.loader.text.sandbox import MAX_CHARACTERS
+
+MAX_MESSAGES = 20_000
+MAX_TOOLS = 4096
+#: The strings, numbers, lists and objects in the messages, the tools and the template's arguments together.
+MAX_VALUES = 200_000
+MAX_DEPTH = 100
+#: Less text than this is quick to tokenize, which gives the exact count for the error.
+_MUCH_TEXT = 1 << 20
+
+
+def check(
+    messages: object, tools: object, args: object, room: int | None, longest_token: Callable[[], int]
+) -> None:
+    """Check the limits, and that some tokenization of the text could fit in `room`. It takes any input."""
+    listed = messages if isinstance(messages, Sequence) and not isinstance(messages, str | bytes) else ()
+    check_count(len(listed), MAX_MESSAGES, "messages")
+    total = characters_in(messages, tools, args)
+    if room is not None and total > _MUCH_TEXT:
+        shown = total - characters_in(args) - sum(map(_droppable, listed))
+        if (fewest := shown // longest_token()) > room:
+            raise too_long(f"{shown:,} characters, and so at least {fewest:,} tokens", room)
+    check_count(total, MAX_CHARACTERS, "characters")
+
+
+def check_count(count: int, limit: int, what: str) -> None:
+    if count > limit:
+        raise PromptTooLongError(f"The conversation has more than {limit:,} {what}, the limit. Send fewer.")
+
+
+def too_long(size: str, room: int) -> PromptTooLongError:
+    return PromptTooLongError(
+        f"The prompt has {size}, but the context holds {room:,}. Shorten it, or raise max_context (-c)."
+    )
+
+
+def characters_in(*values: object) -> int:
+    """The length of all the text in `values`. The work is bounded by the limits, whatever their size."""
+    characters = count = 0
+    level = list(values)
+    for _ in range(MAX_DEPTH):
+        below: list[object] = []
+        for value in level:
+            if isinstance(value, str):
+                characters += len(value)
+            elif isinstance(value, Mapping | Sequence):
+                keyed = value if isinstance(value, Mapping) else {}
+                unparsed = keyed.get("arguments")  # A call's, whose values are counted by their commas.
+                count += len(value) + (unparsed.count(",") if isinstance(unparsed, str) else 0)
+                check_count(count, MAX_VALUES, "JSON values in its messages and tools")
+                below += [*value, *keyed.values()]
+        if not (level := below):
+            return characters
+    raise MonokernelError(
+        f"Messages, tools and template_args must hold only what JSON can, nested at most {MAX_DEPTH} deep."
+    )
+
+
+def _droppable(message: object) -> int:
+    """Templates drop the reasoning of earlier replies, which may stand in their content too."""
+    if not isinstance(message, Mapping) or message.get("role") != "assistant":
+        return 0
+    return sum(len(value) for value in message.values() if isinstance(value, str))
