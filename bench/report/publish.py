@@ -28,7 +28,19 @@ from monokernel.progress import notice
 
 DOCS = PUBLISHED.parent.parent / "docs" / "benchmarks.md"
 #: The parts that are published, in the order of the docs.
-SECTIONS = ("headline", "decode", "prefill", "agent", "start", "compare", "pytorch", "probe", "trace", "tune")
+SECTIONS = (
+    "headline",
+    "decode",
+    "prefill",
+    "agent",
+    "constrained",
+    "start",
+    "compare",
+    "pytorch",
+    "probe",
+    "trace",
+    "tune",
+)
 #: In a card's folder, the comparisons that later ones replaced. A peer's best figure may be among them.
 EARLIER = "earlier"
 

@@ -52,6 +52,7 @@ def render(part: str, results: Results, model: str | None = None) -> str:
         "decode": lambda rows: _decode(rows, bandwidth),
         "prefill": _prefill,
         "agent": _agent,
+        "constrained": _constrained,
         "trace": _trace,
         "start": _start,
         "tune": _tune,
@@ -237,6 +238,32 @@ def _agent(rows: Rows) -> Iterable[str]:
     yield table(
         ["Users", *map(str, columns)],
         ([name, *(cells[name] for cells in columns.values())] for name in column(rows[0])),
+    )
+
+
+def _constrained(rows: Rows) -> Iterable[str]:
+    yield table(
+        [
+            "Case",
+            "Users",
+            "Steps a token",
+            "µs free",
+            "µs constrained",
+            "Change",
+            "Host µs a mask, mean / p99",
+        ],
+        (
+            [
+                f"A tool call of {r['tokens']:.0f} tokens" if r["case"] == "call" else "A step in a string",
+                r["batch"],
+                f"{r.get('steps_per_token', 1):.2f}",
+                f"{r['free_us']:,.0f}",
+                f"{r['constrained_us']:,.0f}",
+                f"{r['constrained_us'] / r['free_us'] - 1:+.1%}",
+                f"{r['mask_us']:,.0f} / {r['mask_p99_us']:,.0f}",
+            ]
+            for r in rows
+        ),
     )
 
 

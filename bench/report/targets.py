@@ -82,6 +82,12 @@ def _steps(results: Results) -> list[_Target]:
     k_quant_cost = k_quant["mean_us"] / one["mean_us"] - 1 if alike else None
     spread = max((row["p99_us"] / row["median_us"] for row in (one, ten, shared) if row), default=None)
     cold = _find(results, "prefill", "median_ms", MODEL, prompt=3072, cached=0, prefill="auto")
+    step_cost, call_cost = (
+        row["constrained_us"] / row["free_us"] - 1 if row else None
+        for row in (
+            _find(results, "constrained", "free_us", MODEL, case=c, batch=1) for c in ("step", "call")
+        )
+    )
     return [
         mean("One user, a token", one, 700, 450),
         _Target("One user, speed over llama.cpp's best", speedup, 2, 3, "{:.2f}×"),
@@ -90,6 +96,8 @@ def _steps(results: Results) -> list[_Target]:
         _Target("p99 over median, the worst of those cases", spread, 1.3, 1.1, "{:.2f}"),
         _Target("Prefill of 3,072 tokens", cold.get("median_ms"), 200, 100, "{:,.0f} ms", cold.get("part")),
         _Target("Qwen3-1.7B Q4_K_M within 8% of Q4_0, for one user", k_quant_cost, 0.08, None, "{:+.1%}"),
+        _Target("A constrained step over a free one", step_cost, 0.1, None, "{:+.1%}"),
+        _Target("A tool call over free text of its length", call_cost, 0, None, "{:+.1%}"),
     ]
 
 

@@ -131,6 +131,10 @@ _PARTS = {
         "Persistent users with a shared prompt, tool results and compaction.",
         "tuning prefill prompts users turns tool_tokens reply_tokens growth",
     ),
+    "constrained": (
+        "A step under a grammar, and a tool call, each beside free text.",
+        "tuning contexts steps repeats users",
+    ),
     "trace": ("Where a step's time goes. With --out, also for Perfetto.", "tuning contexts prompts users"),
     "compare": (
         "The same file on llama.cpp, interleaved.",
