@@ -12,15 +12,14 @@ from monokernel.bench.measures.tune import single_changes
 from monokernel.bench.store import PEERS
 from monokernel.bench.subject import Subject
 from monokernel.jit.compiler import (
+    compile_guided,
     compile_kernels,
     compile_plans,
     compile_programs,
     compile_repack,
-    step_kernel,
     wide_kernel,
 )
 from monokernel.jit.plan import Plan, make_plan
-from monokernel.limits import MAX_ROWS, NARROW_ROWS
 from monokernel.runtime.backends.cuda.device import wide_forms
 from monokernel.runtime.backends.cuda.driver import Gpu
 from monokernel.runtime.doctor import model as doctor_model
@@ -51,8 +50,7 @@ class Preparation:
             self.plans.append(subject.plan("q8"))
             self.wide.append((self.plans[-1], False))
         if "constrained" in parts:
-            guided = [step_kernel(plan, rows, guided=True) for rows in (NARROW_ROWS, MAX_ROWS)]
-            self.jobs.append(partial(compile_kernels, guided))
+            self.jobs.append(partial(compile_guided, plan))
         if "trace" in parts:
             self.plans.append(replace(plan, tuning=replace(plan.tuning, trace=True)))
         if "tune" in parts and knobs:  # An open search may not get through its first round.

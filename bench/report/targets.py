@@ -95,9 +95,9 @@ def _steps(results: Results) -> list[_Target]:
         mean("Ten users at 4,096 with 3,072 shared, a step", shared, 1800, 1150),
         _Target("p99 over median, the worst of those cases", spread, 1.3, 1.1, "{:.2f}"),
         _Target("Prefill of 3,072 tokens", cold.get("median_ms"), 200, 100, "{:,.0f} ms", cold.get("part")),
-        _Target("Qwen3-1.7B Q4_K_M within 8% of Q4_0, for one user", k_quant_cost, 0.08, None, "{:+.1%}"),
         _Target("A constrained step over a free one", step_cost, 0.1, None, "{:+.1%}"),
         _Target("A tool call over free text of its length", call_cost, 0, None, "{:+.1%}"),
+        _Target("Qwen3-1.7B Q4_K_M within 8% of Q4_0, for one user", k_quant_cost, 0.08, None, "{:+.1%}"),
     ]
 
 

@@ -22,11 +22,19 @@ from monokernel.limits import NARROW_ROWS, WIDE_TOKENS
 @click.option(
     "--wide", type=click.Choice(["mma", "wgmma"]), help="The wide prefill kernel instead, in this form."
 )
+@click.option("--guided", is_flag=True, help="The build that constrained output uses.")
 @kv_type_option
 @click.option("-o", "--output", metavar="FILE", help="Write the CUBIN here.")
 @click.option("--json", "as_json", is_flag=True, help="Print the resource use as one JSON object.")
 def command(
-    model: str, arch: str, rows: int, wide: str | None, kv_type: str, output: str | None, as_json: bool
+    model: str,
+    arch: str,
+    rows: int,
+    wide: str | None,
+    guided: bool,
+    kv_type: str,
+    output: str | None,
+    as_json: bool,
 ) -> None:
     """Compile a model's kernel and show its resource use.
 
@@ -34,7 +42,13 @@ def command(
     """
     from monokernel.cache import write_atomically
     from monokernel.jit.builds import unspilled
-    from monokernel.jit.compiler import ARCHITECTURES, compile_kernels, compile_plan, wide_kernel
+    from monokernel.jit.compiler import (
+        ARCHITECTURES,
+        compile_guided,
+        compile_kernels,
+        compile_plan,
+        wide_kernel,
+    )
     from monokernel.jit.plan import make_plan
     from monokernel.jit.wide import THREADS
     from monokernel.loader.model import load_model
@@ -43,6 +57,8 @@ def command(
     if not match or int(match[1]) not in ARCHITECTURES:
         known = ", ".join(f"sm_{number}" for number in ARCHITECTURES)
         raise MonokernelError(f"The architecture {arch!r} is not supported. Choose one of {known}.")
+    if wide and guided:
+        raise MonokernelError("--guided is a build of the decode kernel, so it does not go with --wide.")
     loaded = load_model(model)
     if output and loaded.path and os.path.exists(output) and loaded.path.samefile(output):
         raise MonokernelError(f"{output} is the model itself. Choose another output file.")
@@ -53,6 +69,8 @@ def command(
         binary = compile_plan(plan, rows)
     if rows == NARROW_ROWS and (modest := unspilled(plan, binary)):
         plan, binary = modest, compile_plan(modest, rows)
+    if guided:
+        (binary,) = compile_guided(plan, [rows])
     if output is not None:
         write_atomically(output, binary.cubin)
 

@@ -26,6 +26,7 @@ __all__ = [
     "ARCHITECTURES",
     "Binary",
     "Program",
+    "compile_guided",
     "compile_kernels",
     "compile_plan",
     "compile_plans",
@@ -74,6 +75,11 @@ def compile_plan(plan: Plan, rows: int = 8) -> Binary:
 def compile_plans(plans: Sequence[Plan], row_counts: Sequence[int] = (8, 16)) -> list[Binary]:
     """Each plan's builds, one after the other."""
     return compile_kernels([step_kernel(plan, rows) for plan in plans for rows in row_counts])
+
+
+def compile_guided(plan: Plan, row_counts: Sequence[int] = (8, 16)) -> list[Binary]:
+    """The builds that constrained output needs."""
+    return compile_kernels([step_kernel(plan, rows, guided=True) for rows in row_counts])
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,8 +7,8 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from traceback import format_exception_only
 from time import perf_counter, sleep
+from traceback import format_exception_only
 
 import numpy as np
 from numpy.typing import NDArray

@@ -9,10 +9,10 @@ from monokernel.errors import MonokernelError
 from monokernel.jit.compiler import (
     ARCHITECTURES,
     Program,
+    compile_guided,
     compile_kernels,
     compile_plans,
     compile_programs,
-    step_kernel,
     wide_kernel,
 )
 from monokernel.jit.header import kernel_header
@@ -60,7 +60,7 @@ def test_no_count_of_warps_and_no_split_spills_for_the_targets(knob, values):
 @pytest.mark.parametrize("arch", [75, 86, 90])
 @pytest.mark.parametrize("model", ["qwen3-1.7b:Q4_0", "qwen3-8b:Q4_K_M"])
 def test_the_guided_builds_do_not_spill(model, arch):
-    binaries = compile_kernels([step_kernel(plan_of(model, arch), rows, guided=True) for rows in (8, 16)])
+    binaries = compile_guided(plan_of(model, arch))
     assert [(binary.stack_bytes, binary.spill_bytes) for binary in binaries] == [(0, 0)] * 2
 
 

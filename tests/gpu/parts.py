@@ -118,6 +118,7 @@ def parts(given: Given) -> list[Part]:
         "untimed": [
             bench("prefill", q4_k_m),
             bench("agent", q4_k_m),
+            bench("constrained", q4_0),
             bench("start", q4_k_m),
             bench("probe", q4_0, "probe"),
             bench("decode", q4_0),

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from monokernel.errors import MonokernelError
 from monokernel.jit.builds import Build
-from monokernel.jit.compiler import Binary, compile_kernels, step_kernel
+from monokernel.jit.compiler import Binary, compile_guided
 from monokernel.jit.formats import TILE, ceil_div
 from monokernel.jit.structs import COUNTERS, LAUNCH, LaunchKind, Uses, trace_struct, workspace_structs
 from monokernel.limits import MAX_BURST, MAX_END_TOKENS, MAX_ROWS, NARROW_ROWS, PAGE_SIZE
@@ -138,9 +138,7 @@ class Executor:
 
     def prepare_guides(self) -> None:
         with self._compiling:
-            self._guided_binaries = self._guided_binaries or compile_kernels(
-                [step_kernel(self.plan, rows, guided=True) for rows in (NARROW_ROWS, MAX_ROWS)]
-            )
+            self._guided_binaries = self._guided_binaries or compile_guided(self.plan)
 
     def guide(self, slot: int, guide: Guide) -> None:
         self._open_mailbox()
@@ -312,9 +310,9 @@ class Executor:
         self._arguments["guides"], self._arguments["patience"] = guides.address, patience(samplers)
         self._arguments["guide_lengths"][: len(rows)] = [guides.length_for(row) for row in rows]
         if self._variant not in self._kernels:
-            source = step_kernel(self.plan, MAX_ROWS if self._variant[0] else NARROW_ROWS, guided=True)
-            ready = self._guided_binaries
-            binary = ready[self._variant[0]] if ready else compile_kernels([source])[0]
+            full, ready = self._variant[0], self._guided_binaries
+            rows_of_build = MAX_ROWS if full else NARROW_ROWS
+            binary = ready[full] if ready else compile_guided(self.plan, [rows_of_build])[0]
             self._kernels[self._variant] = self._load(binary)
 
     def _new_launch_id(self) -> int:

@@ -93,6 +93,10 @@ def test_each_target_is_judged_by_its_own_case():
     decoys = [shared | {"kv_type": "q8", "mean_us": 1}, CELL | {"launch": "step", "mean_us": 1}]
     peer = CASE | {"case": "decode", "batch": 1, "context": 256}
     rows = {"decode": [*decoys, CELL, shared], "prefill": [PREFILL], "compare": [peer]}
+    rows["constrained"] = [
+        {"case": case, "batch": batch, "free_us": 100, "constrained_us": us}
+        for case, batch, us in [("step", 10, 1), ("step", 1, 120), ("call", 1, 70)]
+    ]
     results = {part: result(*rows[part], model="synthetic:qwen3-1.7b") for part in rows}
     assert outcomes(results) == [
         ("", "not measured"),
@@ -101,6 +105,8 @@ def test_each_target_is_judged_by_its_own_case():
         ("1,100 µs", "goal met"),
         ("1.35", "missed"),
         ("250 ms", "missed"),
+        ("+20.0%", "missed"),
+        ("-30.0%", "target met"),
         ("", "not measured"),
     ]
     assert render_targets({"decode": result(CELL)}) is None
