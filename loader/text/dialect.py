@@ -39,6 +39,8 @@ class Dialect:
     example_call: str = ""
     #: It needs each tool in OpenAI's wrapping, with a description and properties.
     full_tools: bool = False
+    #: It fails on a parameter whose list of types holds "null" (Hermes, Command R).
+    no_null_type: bool = False
 
     #: How calls are written into the reply's text, if it has no place for them.
     call_style: CallStyle | None = None
@@ -74,6 +76,7 @@ class Dialect:
             messages = [self._with_known_role(message) for message in messages]
         if tools:
             tools = [_in_full(tool) for tool in tools] if self.full_tools else tools
+            tools = _without_null_types(tools) if self.no_null_type else tools
             functions = [tool.get("function", tool) for tool in tools]
             match self.tools_place:
                 case "tools":
@@ -111,8 +114,12 @@ class Dialect:
                 yield self._reasoned(message) | {"content": message["content"] or self.blank_reply}
             elif message:
                 yield message
-            lost = self.results_need_calls or self.results_as != "tool"
-            yield from map(_AsUser.of, results) if lost else results
+            if self.results_need_calls or self.results_as != "tool":
+                yield from map(_AsUser.of, results)
+            elif self.short_ids:
+                yield from (r | {"tool_call_id": self._id(r.get("tool_call_id", ""))} for r in results)
+            else:
+                yield from results
 
     def _joined(self, messages: Iterable[Json]) -> list[Json]:
         """Place the system messages, and keep the order of roles to what the template allows."""
@@ -249,6 +256,17 @@ def _in_full(tool: Json) -> Json:
     if isinstance(parameters, dict):
         function["parameters"] = parameters | {"properties": parameters.get("properties") or {}}
     return {"type": "function", **(tool if wrapped else {}), "function": function}
+
+
+def _without_null_types(value: Any) -> Any:
+    if isinstance(value, list):
+        return [*map(_without_null_types, value)]
+    if not isinstance(value, dict):
+        return value
+    fields = {key: _without_null_types(item) for key, item in value.items()}
+    if isinstance(types := fields.get("type"), list):
+        fields["type"] = [name for name in types if name != "null"]
+    return fields
 
 
 def _without(key: str, fields: Json) -> Json:

@@ -87,7 +87,9 @@ def chat_dialect(source: str, constants: Json) -> Dialect:
         developer = [_said("developer", "Rules1"), _ASK, _REPLY, _said("developer", "Rules2"), _MORE]
         renamed = {"unknown_roles": frozenset({"developer"})}
         probe.settle(developer, lambda text: "Rules1" in text and "Rules2" in text, renamed)
-        probe.settle([_ASK, _said("assistant", ""), _MORE], bool, {"blank_reply": " "})
+        blank, space = [_ASK, _said("assistant", ""), _MORE], {"blank_reply": " "}
+        spaced = probe.text(blank, None, **space)
+        probe.settle(blank, lambda text: 0 < len(text) <= len(spaced), space)  # Or it is taken for calls.
     return probe.dialect
 
 
@@ -99,6 +101,8 @@ def tool_dialect(source: str, constants: Json, ends: re.Pattern[str]) -> Dialect
     if listed := listed or "tools" in sandbox.variables_read(source):
         bare: list[Json] = [{"name": "Offered"}, {"type": "function", "function": {"name": "Other"}}]
         probe.settle([_ASK], _shows("Offered", "Other"), {"full_tools": True}, tools=bare)
+        nullable = _FUNCTION | {"parameters": {"properties": {"key": {"type": ["string", "null"]}}}}
+        probe.settle([_ASK], bool, {"no_null_type": True}, tools=[{"type": "function", "function": nullable}])
         probe.tools = _TOOLS
     if "tool_calls" in source:
         _probe_calls(probe)
