@@ -21,6 +21,13 @@ FOLDER = os.environ.get("MONOKERNEL_TEMPLATES")
 PATHS = sorted(Path(FOLDER).glob("*.jinja")) if FOLDER else [None]
 #: They mention neither tools, nor calls, nor results.
 NO_TOOLS = {"google-gemma-2-2b-it", "llama-cpp-rwkv-world", "microsoft-Phi-3.5-mini-instruct"}
+#: These leave out the end token after a call, or open only the first round's results. A session has both.
+MISPLACED_TAGS = {
+    "CohereForAI-c4ai-command-r-plus-tool_use",
+    "deepseek-ai-DeepSeek-R1-Distill-Llama-8B",
+    "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B",
+    "llama-cpp-deepseek-r1",
+}
 #: A model's EOS is the first of these that its template spells, or else `</s>`.
 EOS = (
     *("<|im_end|>", "<|eot_id|>", "<|END_OF_TURN_TOKEN|>", "<｜end▁of▁sentence｜>", "<seed:eos>", "[e~["),
@@ -179,8 +186,11 @@ def test_a_sessions_results_are_spelled_as_in_the_stateless_history(engine):
         return assert_shown(engine, [ASK, *ROUND], TOOLS)
     transcript = Transcript.empty(model, None, TOOLS, None, None).ask([ASK], None)
     for reply, answer in (ROUND, SECOND_ROUND):
-        transcript = transcript.extend([*b"..."], reply).ask([answer], None)
+        transcript = transcript.extend([*b"</think>..."], reply).ask([answer], None)
         added = engine.spell(transcript.tokens[transcript.turns[-1].start :])
         stateless = model.template.render(transcript.messages[:-1], tools=TOOLS)
         assert answer["content"] in added
+        if engine.name in MISPLACED_TAGS:
+            assert added.startswith(engine.spell([engine.tokenizer.eos]))
+            added = added[added.index(answer["content"]) :]
         assert stateless.endswith(added)
