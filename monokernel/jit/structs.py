@@ -13,6 +13,7 @@ from monokernel.jit.formats import TILE, UNIT_COLS, ceil_div
 from monokernel.jit.plan import Plan
 from monokernel.limits import (
     MAX_BURST,
+    MAX_DRAFT,
     MAX_END_TOKENS,
     MAX_FORCED,
     MAX_ROWS,
@@ -188,8 +189,11 @@ TAPE_SPAN = Struct("TapeSpan", "u64 start", "u64 layer_bytes", "u64 bytes")
 COUNTERS = Struct("Counters", "u32 epoch", "u32 barriers")
 #: And for one that extends its burst: whether that goes on, and from which rows.
 CONTINUATION = Struct("Continuation", "u32 runs", f"int position[{MAX_ROWS}]", f"int token[{MAX_ROWS}]")
-#: What a step found in a slot's guide: its length, and the token after the slot's last row or a Ruling.
-VERDICT = Struct("Verdict", "int length", "int token")
+#: Forced tokens for a step to put behind a row.
+FORCED = Struct("Forced", "int count", f"int tokens[{MAX_DRAFT}]")
+#: What a step found in a slot's guide: the token after the slot's last row or a Ruling, whether the row has
+#: now stalled twice running, and the forced tokens after that one.
+VERDICT = Struct("Verdict", "int token", "u32 stalls_again", "Forced forced", uses=[FORCED])
 #: In mapped host memory. The host writes `stop`, a burst's id, and `prompt`; the kernel writes the rest, a
 #: line for each step. The launches of a burst take turns with the two halves of the lines.
 MAILBOX = Struct(
@@ -242,8 +246,8 @@ LAUNCH = Struct(
     f"Options options[{MAX_ROWS}]",
     "const Guide* guides",
     "u32 patience",  # Polls for which a step waits for a mask.
-    f"int guide_lengths[{MAX_ROWS}]",  # As the burst begins.
-    uses=[ROW_ARGS, OPTIONS, SHARING],
+    f"Forced forced[{MAX_ROWS}]",  # For the burst's first step.
+    uses=[ROW_ARGS, OPTIONS, SHARING, FORCED],
 )
 REPACK = Struct(
     "Repack",
@@ -331,6 +335,7 @@ def declarations(plan: Plan) -> list[str]:
         TAPE_SPAN,
         COUNTERS,
         CONTINUATION,
+        FORCED,
         VERDICT,
         guide_struct(plan),
         MAILBOX,

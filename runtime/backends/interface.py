@@ -222,7 +222,8 @@ class Device(Protocol):
         A step looks at the guide just before it samples. A row that is short of the guide's length takes its
         token from there, and in the next step brings as many forced tokens along as a draft could. A row
         at that length samples under the mask. Any other waits a little, and then gives STALLED and runs
-        again. A step in which all stall ends the burst. A mask may change once its token has been read.
+        again. The burst ends once all rows stall, or one does twice running. A mask may change once its
+        token has been read.
         """
 
     def prefill(self, spans: Sequence[Span]) -> Burst:

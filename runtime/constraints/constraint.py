@@ -117,4 +117,7 @@ class GuidedReply(Reply):
 
     def _give_up(self) -> None:
         made, cause = len(self.tokens) - self.prompt_tokens, self._matcher.get_error()[:400]
+        if cause.startswith("panic") and "KeyboardInterrupt" in cause:
+            self.cancel()  # Ctrl-C came as llguidance called our tokenizer, and it caught that.
+            raise KeyboardInterrupt
         self.fail(MonokernelError(f"The constraint cannot be enforced after {made:,} tokens: {cause}"))

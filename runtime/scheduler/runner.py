@@ -345,6 +345,8 @@ class Runner:
             self.cancel(self._receiver)
             self._receiver = None
         if keep_kv:
+            for request in [request for request in self._requests if request.done]:
+                self._retire(request)
             self._scheduler.requeue()
         else:
             self._requests = {request: None for request in self._requests if not request.done}

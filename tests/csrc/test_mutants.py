@@ -22,7 +22,7 @@ EQUIVALENT = {
     "finished": "The flag only tells the producers to leave, and no data travels with it.",
     "end_prefill_step:sync_block#2": "Nothing reads the index or the epoch before the embedding's barrier.",
     "multiply_together:wait": "Each group has its own registers in the PTX. The wait lets ptxas reuse them.",
-    "await_verdict:acquire_from_host": "It orders the host's writes, which the emulator cannot see.",
+    "await_tag:acquire_from_host": "It orders the host's writes, which the emulator cannot see.",
     "rejoin": "It orders nothing, and only tells ptxas that the warps are together again.",
     "block_sum:sync_block#2": "Every caller meets another block barrier before it writes the totals again.",
 }

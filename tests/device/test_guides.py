@@ -75,25 +75,23 @@ def test_a_mask_overrides_an_infinite_bias_and_leaves_logprobs_alone(open_device
     assert_reports(detail.logprobs[0], device.score(rows)[-1], VOCAB - 1, 2)
 
 
-def test_a_late_mask_stalls_its_row_alone_and_all_stalling_ends_the_burst(open_device, qwen3):
+def test_a_late_mask_stalls_its_row_alone_and_soon_ends_the_burst(open_device, qwen3):
     device, free = open_device(qwen3, room(2, 32)), Row(1, 0, 9, SAMPLINGS[1])
     alone = [token for (token,) in run(device, [free], 3)]
     device.guide(0, Guide(1, (), mask_of([4], VOCAB)))
-    assert run(device, [Row(0, 0, 5, GUIDED), free], 3) == [[4, alone[0]], *([STALLED, t] for t in alone[1:])]
+    assert run(device, [Row(0, 0, 5, GUIDED), free], 9) == [[4, alone[0]], *([STALLED, t] for t in alone[1:])]
     device.guide(0, Guide(2))
     assert run(device, [Row(0, 1, 4, GUIDED)], 64) == [[STALLED]]
     assert STALLED == Ruling.STALLED
 
 
-def test_a_stalled_row_goes_on_in_the_same_burst(open_device, qwen3):
-    device, everything = open_device(qwen3, room(2, 96)), mask_of(range(VOCAB), VOCAB)
-    ((expected,),) = run(device, [Row(0, 0, 5, SAMPLINGS[1])])
-    device.guide(0, Guide(1))
-    burst = device.decode([Row(0, 0, 5, replace(SAMPLINGS[1], guided=True)), Row(1, 0, 9, Sampling())], 64)
-    assert burst.read()[0] == STALLED
-    device.guide(0, Guide(1, (), everything))
-    assert next(token for token, _ in iter(burst.read, None) if token != STALLED) == expected
-    burst.close()
+def test_a_stalled_row_runs_its_last_position_again(open_device, qwen3):
+    device = open_device(qwen3, room(2, 32))
+    device.guide(0, Guide(3, [6, 7]))
+    rows = [Row(0, 0, 5, replace(GUIDED, logprobs=3)), Row(1, 0, 9, Sampling())]
+    (first, _), (second, _) = detailed(device, rows, 9)
+    assert (first.tokens, second.tokens) == ([6, 7, STALLED], [STALLED])
+    assert first.logprobs[-1] == second.logprobs[0]
 
 
 @pytest.mark.parametrize("guide", [Guide(1, (), mask_of([4], VOCAB)), Guide(2, [4]), Guide(1)])
@@ -105,7 +103,7 @@ def test_no_guide_hides_logits_that_are_not_finite(open_device, qwen3, guide):
 
 def test_a_guide_that_could_send_the_kernel_astray_is_refused(open_device, qwen3):
     device = open_device(qwen3)
-    with pytest.raises(ValueError, match="needs a guide"):
+    with pytest.raises(ValueError, match="does not lead up"):
         device.decode([Row(0, 0, 5, GUIDED)])
     for slot, guide in (1, Guide(1)), (0, Guide(2, [VOCAB])), (0, Guide(40, [1] * 33)):
         with pytest.raises(ValueError, match="cannot be forced"):

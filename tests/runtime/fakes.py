@@ -299,7 +299,7 @@ class ChecksumDevice:
         return Detail(tokens, len(draft), logprobs)
 
     def _run(self, rows, steps):
-        self._sequel, seen = None, dict(self._guides)
+        self._sequel, seen, stalled = None, dict(self._guides), set()
         for _ in range(steps):
             self._step(rows, lambda row: False)
             rows = [row for row in rows if row.sampling]
@@ -308,8 +308,9 @@ class ChecksumDevice:
             yield [detail.tokens[0] for detail in made], made if detailed else None
             rows = list(map(_next_row, rows, made))
             ends = any(token in (NON_FINITE, *self._end_tokens) for detail in made for token in detail.tokens)
-            stalled = all(detail.tokens[-1] == STALLED for detail in made)
-            if ends or stalled or any(row.sampling.leaps and self._room(row) < 0 for row in rows):
+            before, stalled = stalled, {i for i, detail in enumerate(made) if detail.tokens[-1] == STALLED}
+            ends |= bool(before & stalled) or len(stalled) == len(made)
+            if ends or any(row.sampling.leaps and self._room(row) < 0 for row in rows):
                 return
         self._sequel = rows
 

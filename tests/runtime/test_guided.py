@@ -138,3 +138,14 @@ def test_a_stop_string_matches_control_tokens_and_waits_for_min_tokens(tiny_mode
     with ScriptedEngine(tiny_model) as engine:
         engine.say("Yes.<|im_start|>user says yes")
         assert engine.generate("Hi", SamplingParams(stop=stop, min_tokens=least)).result().text == text
+
+
+def test_ctrl_c_inside_llguidance_is_still_ctrl_c(engine, monkeypatch):
+    def interrupt(text):
+        raise KeyboardInterrupt
+
+    reply = engine.generate("Hi", SamplingParams(regex="[01]{2} is forced [01]"))
+    monkeypatch.setattr(engine.tokenizer, "encode_rest", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        reply.result()
+    assert reply.result().finish_reason == "cancelled" and engine.stats().running == 0

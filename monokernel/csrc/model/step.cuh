@@ -49,7 +49,7 @@ INLINE void begin_launch(const Launch& launch) {
 
 // Nothing, unless a row is guided, drafts or has penalties.
 INLINE void begin_step(const Launch& launch) {
-  if (kGuided) sampling::add_forced_rows(launch, !extends(launch) && shared().step.index == 0);
+  if (kGuided) sampling::add_forced_rows(launch);
   if (launch.uses & kUsesDrafts) sampling::draft(launch);
   if (launch.uses & kUsesHistory) sampling::record_tokens(launch);
   if (launch.uses & kUsesPenalties) sampling::mark_tokens(launch);
@@ -79,7 +79,7 @@ INLINE bool end_step(const Launch& launch) {
     const bool live = lane_id() < rows;
     const int source = live ? step.source[row] : 0, slot = step.slot[row], position = step.position[row],
               token = kGuided && live ? sampling::guided_token(launch, row) : step.sampled[row];
-    const bool stalls = kGuided && token == kStalled;
+    const bool stalls = kGuided && live && token == kStalled;
     const bool samples = live && launch.rows[source].mode != kSilent,
                ends = ends_burst(launch, source, token);
     const bool drafted = lane_id() + 1 < rows && step.source[behind] == source;
@@ -93,8 +93,8 @@ INLINE bool end_step(const Launch& launch) {
     const int next_position = position + !stalls, next_token = stalls ? step.token[row] : token;
 
     const u32 samplers = __ballot_sync(kAllLanes, samples), going_on = __ballot_sync(kAllLanes, goes_on);
-    const bool all_stall = kGuided && !__any_sync(kAllLanes, goes_on && !stalls);
-    const bool cut_short = __any_sync(kAllLanes, goes_on && (ends || full)) || step.cut_short || all_stall,
+    const bool waits = kGuided && sampling::host_is_behind(launch, row, stalls, goes_on);
+    const bool cut_short = __any_sync(kAllLanes, goes_on && (ends || full)) || step.cut_short || waits,
                last = cut_short || index + 1 == launch.steps;
     // With no sampling row, one packet says "done".
     if (block_id() == kBlocks - 1 && (samplers ? samples : lane_id() == 0))

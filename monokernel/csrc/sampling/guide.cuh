@@ -28,41 +28,56 @@ INLINE Verdict& verdict_of(const Launch& launch, int row, u32 steps_ago = 0) {
   return launch.workspace->verdicts[(step.epoch - steps_ago) % 2][step.source[row]];
 }
 
-// The host reuses a place in the ring only after it has read a token that was sampled beyond it.
-INLINE int forced_token(const Launch& launch, int row, int position) {
-  return load_from_host(&launch.guides[shared().step.slot[row]].forced[position % kMaxForced]);
+INLINE bool begins_burst(const Launch& launch) {
+  return launch.id == launch.burst && shared().step.index == 0;
 }
 
-// Puts the forced tokens that the last verdict knew of, or else the launch, behind each guided row.
-INLINE void add_forced_rows(const Launch& launch, bool begins_burst) {
+// Puts the forced tokens of the last verdict, or else of the launch, behind each guided row.
+INLINE void add_forced_rows(const Launch& launch) {
   const Step& step = shared().step;
   if (uniform_warp_id() == 0) {
-    const int row = lane_id() % kRows, position = step.position[row];
-    int wanted = 0;
+    const int row = lane_id() % kRows;
+    Forced forced{};
     if (lane_id() < step.rows && is_guided(launch, row)) {
-      const int length =
-          begins_burst ? launch.guide_lengths[step.source[row]] : verdict_of(launch, row, 1).length;
-      wanted = min(length - 1, options_of(launch, row).last_position) - position;
+      if (begins_burst(launch))
+        forced = launch.forced[step.source[row]];
+      else
+        forced = verdict_of(launch, row, 1).forced;
+      forced.count = min(forced.count, options_of(launch, row).last_position - step.position[row]);
     }
-    if (__any_sync(kAllLanes, wanted > 0))
-      insert_rows(deal_rows(wanted), [&](int i) { return forced_token(launch, row, position + 1 + i); });
+    if (__any_sync(kAllLanes, forced.count > 0))
+      insert_rows(deal_rows(forced.count), [&](int i) { return forced.tokens[i]; });
   }
   sync_block();  // the new rows are written
 }
 
-// One thread waits for the host's word on what follows a row. A caller may stop reading its reply at any
-// time, so this wait does not trap: the row stalls.
-INLINE Verdict await_verdict(const Launch& launch, int row) {
-  const int next = shared().step.position[row] + 1;
-  const u32* word = &launch.guides[shared().step.slot[row]].tag;
-  int tag = acquire_from_host(word);
+// Waits for a tag that tells of position `next`. A caller may stop reading its reply at any time, so this
+// wait gives up with no trap.
+INLINE int await_tag(const Launch& launch, const Guide& guide, int next) {
+  int tag = acquire_from_host(&guide.tag);
 #pragma unroll 1
   for (u32 polls = 0; tag <= 2 * next && polls < launch.patience; ++polls) {
     if (polls % 16 == 15 && load_from_host(&launch.mailbox->stop) == launch.burst) break;
-    tag = acquire_from_host(word);
+    tag = acquire_from_host(&guide.tag);
   }
-  const int length = tag / 2;
-  return {length, length > next ? forced_token(launch, row, next) : tag > 2 * next ? kUnderMask : kStalled};
+  return tag;
+}
+
+// One thread's work. The host reuses a place in the ring only once it has read a token sampled beyond it.
+INLINE void give_verdict(const Launch& launch, int row) {
+  const Guide& guide = launch.guides[shared().step.slot[row]];
+  const bool stalled = !begins_burst(launch) && verdict_of(launch, row, 1).token == kStalled;
+  const int next = shared().step.position[row] + 1, tag = await_tag(launch, guide, next);
+  const int count = tag / 2 - next;
+  int tokens[1 + kMaxDraft];
+#pragma unroll
+  for (int i = 0; i <= kMaxDraft; ++i)
+    tokens[i] = i < count ? load_from_host(&guide.forced[u32(next + i) % kMaxForced]) : 0;
+  Verdict verdict{count > 0 ? tokens[0] : tag > 2 * next ? kUnderMask : kStalled};
+  verdict.stalls_again = stalled && verdict.token == kStalled, verdict.forced.count = count - 1;
+#pragma unroll
+  for (int i = 0; i < kMaxDraft; ++i) verdict.forced.tokens[i] = tokens[1 + i];
+  verdict_of(launch, row) = verdict;
 }
 
 // Each guided sequence's last row goes to one block, which also copies its mask, with every load in flight.
@@ -72,7 +87,7 @@ INLINE void consult_guides(const Launch& launch) {
 #pragma unroll 1
   for (int row = kBlocks - 1 - block_id(); row < step.rows; row += kBlocks) {
     if (!is_guided(launch, row) || !ends_run(row)) continue;
-    if (thread_id() == 0) verdict_of(launch, row) = await_verdict(launch, row);
+    if (thread_id() == 0) give_verdict(launch, row);
     sync_block();  // the verdict is given, and what the host wrote before its tag can be read
     if (verdict_of(launch, row).token != kUnderMask) continue;
     const uint4* from = launch.guides[step.slot[row]].mask;
@@ -103,6 +118,13 @@ INLINE int guided_token(const Launch& launch, int row) {
   if (!is_guided(launch, row) || sampled < 0) return sampled;
   const int token = ends_run(row) ? verdict_of(launch, row).token : step.token[row + 1];
   return token == kUnderMask ? sampled : token;
+}
+
+// Whether to end the burst: if every row stalls, or one does again. The host reads steps in order, so it
+// could make a row's mask ever more seldom if free rows ran on ahead of it.
+INLINE bool host_is_behind(const Launch& launch, int row, bool stalls, bool goes_on) {
+  return !__any_sync(kAllLanes, goes_on && !stalls) ||
+         __any_sync(kAllLanes, stalls && verdict_of(launch, row).stalls_again);
 }
 
 }  // namespace mk::sampling

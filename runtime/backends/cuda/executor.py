@@ -54,9 +54,9 @@ class Executor:
         self.gpu, self.plan, self.capacity = gpu, plan, capacity
         #: By whether they are for more than NARROW_ROWS, and whether for guided rows.
         self._kernels = {(bool(full), False): self._load(each) for full, each in enumerate(build.binaries)}
-        self._guides: Guides | None = None
-        self._guided_binaries: list[Binary] = []
-        self._compiling = threading.Lock()
+        self._guides = Guides(gpu, plan, capacity.slots)
+        #: Any thread may add the guided kernels. The second lock keeps the device open meanwhile.
+        self._compiling, self._loading = threading.Lock(), threading.RLock()
 
         self._workspace = workspace_structs(plan)[1]
         self._pages = PageTable(gpu, capacity.slots, capacity.max_context, plan.tuning.split)
@@ -69,6 +69,7 @@ class Executor:
             "partials": gpu.allocate(memory.partials_bytes(plan, capacity.max_context)),
             "workspace": gpu.allocate(self._workspace.dtype.itemsize),
             "mailbox": self._mailbox.address,
+            "guides": self._guides.address,
             "trace": gpu.allocate(plan.tuning.trace * plan.blocks * trace_struct(plan).dtype.itemsize),
         }
         self._slots = Slots(gpu, capacity, plan.config.vocab)
@@ -137,14 +138,19 @@ class Executor:
         self._slots.set_tokens(slot, tokens, prediction)
 
     def prepare_guides(self) -> None:
+        self._load_guided(NARROW_ROWS, MAX_ROWS)
+
+    def _load_guided(self, *row_counts: int) -> None:
         with self._compiling:
-            self._guided_binaries = self._guided_binaries or compile_guided(self.plan)
+            missing = [rows for rows in row_counts if (rows > NARROW_ROWS, True) not in self._kernels]
+            for rows, binary in zip(missing, compile_guided(self.plan, missing), strict=True):
+                with self._loading:
+                    self._open_mailbox()
+                    self.gpu.make_current()
+                    self._kernels[rows > NARROW_ROWS, True] = self._load(binary)
 
     def guide(self, slot: int, guide: Guide) -> None:
         self._open_mailbox()
-        if self._guides is None:
-            self.gpu.make_current()
-            self._guides = Guides(self.gpu, self.plan, self.capacity.slots)
         self._guides.write(slot, guide)
 
     def _check_pages(self, pages: Sequence[int]) -> None:
@@ -256,12 +262,12 @@ class Executor:
             if self._burst:
                 self._burst.close()
         self._burst = None
-        if self._mailbox:
-            self._mailbox.close()
-            self._mailbox = None
-        if self._guides:
+        with self._loading:
+            if self._mailbox:
+                self._mailbox.close()
+                self._mailbox = None
             self._guides.close()
-        self.gpu.close()
+            self.gpu.close()
 
     def _open_mailbox(self) -> Mailbox:
         if self._mailbox is None:
@@ -305,15 +311,10 @@ class Executor:
         return self._burst
 
     def _attach_guides(self, rows: Sequence[Row], samplers: list[Sampling]) -> None:
-        if (guides := self._guides) is None:
-            raise ValueError("A guided row needs a guide.")
-        self._arguments["guides"], self._arguments["patience"] = guides.address, patience(samplers)
-        self._arguments["guide_lengths"][: len(rows)] = [guides.length_for(row) for row in rows]
+        self._arguments["patience"] = patience(samplers)
+        self._arguments["forced"][: len(rows)] = [self._guides.forced_after(row) for row in rows]
         if self._variant not in self._kernels:
-            full, ready = self._variant[0], self._guided_binaries
-            rows_of_build = MAX_ROWS if full else NARROW_ROWS
-            binary = ready[full] if ready else compile_guided(self.plan, [rows_of_build])[0]
-            self._kernels[self._variant] = self._load(binary)
+            self._load_guided(MAX_ROWS if self._variant[0] else NARROW_ROWS)
 
     def _new_launch_id(self) -> int:
         self._launch_id = self._launch_id % (2**31 - 1) + 1

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from monokernel.jit.formats import ceil_div
 from monokernel.jit.plan import Plan
 from monokernel.jit.structs import guide_struct
-from monokernel.limits import MAX_FORCED
+from monokernel.limits import MAX_DRAFT, MAX_FORCED
 from monokernel.runtime.backends.cuda.driver import Gpu
 from monokernel.runtime.backends.interface import Guide, Row, Sampling
 
@@ -29,8 +29,7 @@ class Guides:
         self._stride = struct.dtype.itemsize // 4
         self._tag, self._forced, self._mask = (struct.offset(name) // 4 for name in ("tag", "forced", "mask"))
         self._vocab, self._mask_words = plan.config.vocab, ceil_div(plan.config.vocab, 32)
-        #: For each slot, its length, and the first position from which its tokens are in the ring.
-        self._known = dict.fromkeys(range(slots), (0, 0))
+        self._known = dict.fromkeys(range(slots), Guide(0))
         self._fence = threading.Lock()
 
     def write(self, slot: int, guide: Guide) -> None:
@@ -50,14 +49,16 @@ class Guides:
         # Python has no fence, and ARM reorders stores, but none across a release and then an acquire.
         with self._fence:
             words[first + self._tag] = 2 * length + (mask is not None)
-        self._known[slot] = length, length - len(forced)
+        self._known[slot] = guide
 
-    def length_for(self, row: Row) -> int:
-        """For a row that begins a burst. The kernel checks no index, so this does."""
-        length, first = self._known[row.slot]
-        if row.sampling and row.sampling.guided and not first <= row.position + 1 <= length:
+    def forced_after(self, row: Row) -> tuple[int, list[int]]:
+        """A Forced struct for a row that begins a burst. The kernel checks no index, so this does."""
+        guide, padding = self._known[row.slot], [0] * MAX_DRAFT
+        if not (row.sampling and row.sampling.guided):
+            return 0, padding
+        if not 0 <= (count := guide.length - row.position - 1) <= len(guide.forced):
             raise ValueError(f"{row} does not lead up to its slot's guide.")
-        return length
+        return count, [*guide.forced[len(guide.forced) - count :], *padding][:MAX_DRAFT]
 
     def close(self) -> None:
         """Call it before the memory is freed, so that a late access fails in Python."""

@@ -106,7 +106,7 @@ class ReferenceDevice(ForwardPass):
     def _run(self, rows: Sequence[Row], steps: int) -> Iterator[list[Detail]]:
         width = min(NARROW_ROWS, self.capacity.rows) if len(rows) <= NARROW_ROWS else self.capacity.rows
         self._steps_left = steps
-        seen = dict(self._guides)
+        seen, stalled = dict(self._guides), set[int]()
         while self._steps_left:
             self._steps_left -= 1
             runs = self._force(rows, seen, width - len(rows))
@@ -123,7 +123,8 @@ class ReferenceDevice(ForwardPass):
                 rows.append(row := run[-1] if row.token == STALLED else row)
                 last |= self._ends(row.token, how) or (how.leaps and self._room(row, how) < 0)
             yield details
-            if last or all(detail.tokens[-1] == STALLED for detail in details):
+            before, stalled = stalled, {i for i, detail in enumerate(details) if detail.tokens[-1] == STALLED}
+            if last or before & stalled or len(stalled) == len(details):
                 return
 
     def _force(self, rows: Sequence[Row], guides: dict[int, Guide], free: int) -> list[list[Row]]:
