@@ -97,6 +97,8 @@ class Bpe:
         # The library releases the GIL for a batch, but not in its `encode`.
         return list(self._library.encode_batch([text], add_special_tokens=False)[0].ids)
 
+    encode_exactly = encode
+
     def token_bytes(self, token: int) -> bytes:
         return b"".join(_BYTES.get(letter) or letter.encode() for letter in self._vocabulary.tokens[token])
 

@@ -47,6 +47,13 @@ class SentencePiece:
             ids += self._merge_word(word) if len(word) <= _LONGEST_CACHED else self._merge(word)
         return ids
 
+    def encode_exactly(self, text: str) -> list[int]:
+        """The sign that stands for a space in a piece is itself spelled in bytes."""
+        first, *others = text.split(_SPACE)
+        return self.encode(first) + [
+            id for other in others for id in self._bytes(_SPACE) + self.encode(other)
+        ]
+
     def token_bytes(self, token: int) -> bytes:
         text = self._vocabulary.tokens[token]
         if byte := _BYTE.fullmatch(text):
@@ -79,9 +86,10 @@ class SentencePiece:
         ]
 
     def _spell(self, symbol: str) -> list[int]:
-        """A piece's token; else the character's bytes; else the unknown token."""
-        if symbol in self._pieces:
-            return [self._pieces[symbol]]
+        return [self._pieces[symbol]] if symbol in self._pieces else self._bytes(symbol)
+
+    def _bytes(self, symbol: str) -> list[int]:
+        """Its bytes' tokens, or else the unknown token."""
         names, ids = [f"<0x{byte:02X}>" for byte in symbol.encode()], self._vocabulary.ids
         if all(name in ids for name in names):
             return [ids[name] for name in names]

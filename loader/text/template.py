@@ -26,7 +26,7 @@ from monokernel.loader.text.messages import (
     normalise_tools,
 )
 from monokernel.loader.text.tokenizer import Tokenizer, check_text
-from monokernel.loader.text.vocabulary import _END_TEXTS
+from monokernel.loader.text.vocabulary import END_TEXTS
 
 _OVERRIDE = "--chat-template (chat_template= in Python)"
 #: A prompt of up to so many tokens is counted exactly, even if it does not fit.
@@ -144,7 +144,7 @@ class ChatTemplate:
     def _ends(self) -> re.Pattern[str]:
         """Finds what ends a reply."""
         vocabulary = self._tokenizer.vocabulary
-        texts = filter(None, {*_END_TEXTS, *(vocabulary.tokens[token] for token in vocabulary.end_tokens)})
+        texts = filter(None, {*END_TEXTS, *(vocabulary.tokens[token] for token in vocabulary.end_tokens)})
         return re.compile("|".join(map(re.escape, texts)))
 
     @cached_property

@@ -16,7 +16,7 @@ from monokernel.loader.gguf.metadata import Metadata
 from monokernel.loader.text.bpe import Bpe
 from monokernel.loader.text.recent import RecentTexts
 from monokernel.loader.text.spm import SentencePiece
-from monokernel.loader.text.vocabulary import REPLY_TAGS, TokenType, Vocabulary
+from monokernel.loader.text.vocabulary import FORMAT_TAGS, REPLY_TAGS, TokenType, Vocabulary
 
 #: A long text is encoded and remembered in blocks of at least so many characters. One that grows at its end
 #: keeps all its blocks but the last, and no call into the library holds the GIL for long.
@@ -83,6 +83,18 @@ class Tokenizer:
             return [*self._encode_stretch(first), *self.encode_parts([text[len(first) :]])]
         return self.encode_parts([text])
 
+    def encode_exactly(self, text: str, *, special: bool = False) -> list[int]:
+        """As `encode`, but the tokens' bytes are just the text's: no space is added and none is swallowed."""
+        check_text(text)
+        ids: list[int] = []
+        for part in self.split_markers(text) if special else [text]:
+            for piece in self._added_words.split(part) if isinstance(part, str) else [part]:
+                if isinstance(piece, str):
+                    ids += self._words.encode_exactly(piece)
+                else:
+                    ids.append(piece)
+        return ids
+
     def with_bos(self, ids: list[int]) -> list[int]:
         """`ids` after one BOS, if the model wants one and they lack it."""
         return [self.bos, *ids] if self.add_bos and self.bos is not None and ids[:1] != [self.bos] else ids
@@ -130,7 +142,8 @@ class Tokenizer:
         if kind == TokenType.USER_DEFINED or text in REPLY_TAGS:
             return text.encode()
         if kind in (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.UNUSED):
-            return text.encode() if special else b""
+            shown = text in FORMAT_TAGS and token not in self.vocabulary.end_tokens
+            return text.encode() if special or shown else b""
         return self._spellings.setdefault(token, self._words.token_bytes(token))
 
     def decode(self, ids: Iterable[int], *, special: bool = False) -> str:

@@ -34,9 +34,24 @@ REPLY_TAGS = (
     *("<think>", "</think>", "<tool_call>", "</tool_call>", "<|tool_call|>"),
     *("[THINK]", "[/THINK]", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"),
 )
+#: The other tags of the families in runtime/chat/parsers. They are shown too, unless they end the reply.
+FORMAT_TAGS = frozenset(
+    """
+    <|/tool_call|> <seed:think> </seed:think> <seed:tool_call> </seed:tool_call> <response>
+    </response> <｜tool▁calls▁begin｜> <｜tool▁call▁begin｜> <｜tool▁sep｜> <｜tool▁call▁end｜>
+    <｜tool▁calls▁end｜> ｜DSML｜ <|channel> <channel|> <|tool_call> <tool_call|> <|"|> <|channel|>
+    <|message|> <|constrain|> <|start|> <|end|> <|begin|> <|think|> <|content|> <|tool_calls|>
+    <|tool_call:begin|> <|tool_call:name|> <|tool_call:args|> <|tool_call:end|> <arg_key> </arg_key>
+    <arg_value> </arg_value> <minimax:tool_call> </minimax:tool_call> <|tool_calls_section_begin|>
+    <|tool_call_begin|> <|tool_call_argument_begin|> <|tool_call_end|> <|tool_calls_section_end|>
+    <|START_THINKING|> <|END_THINKING|> <|START_RESPONSE|> <|END_RESPONSE|> <|START_ACTION|>
+    <|END_ACTION|> <TOOLCALL> </TOOLCALL> <tool_calls> </tool_calls> <|tools_prefix|>
+    <|tools_suffix|> <|inner_prefix|> <|inner_suffix|> <|function_call|> <|tool_call_start|>
+    """.split()  # noqa: SIM905
+)
 
 #: A file names one or two end tokens, but a model stops with any of these that it has.
-_END_TEXTS = (
+END_TEXTS = (
     "<|im_end|>",
     "<|endoftext|>",
     "<|eot_id|>",
@@ -128,7 +143,7 @@ def read_vocabulary(metadata: Metadata) -> Vocabulary:
         fill_in = FillIn(prefix, suffix, middle, *fill_ends)
 
     bos, eos, unknown = named("bos", "<s>"), named("eos", "</s>"), named("unknown", "<unk>")
-    ends = (eos, named("eot"), named("eom"), *map(ids.get, _END_TEXTS), *fill_ends)
+    ends = (eos, named("eot"), named("eom"), *map(ids.get, END_TEXTS), *fill_ends)
     # Where a reply is several messages, this ends each, and other tokens end the reply.
     inner_end = ids.get("<|end|>") if "<|call|>" in ids or "<|calls|>" in ids else None
     end_tokens = tuple(dict.fromkeys(token for token in ends if token is not None and token != inner_end))

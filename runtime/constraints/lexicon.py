@@ -9,6 +9,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from monokernel.errors import MonokernelError
 from monokernel.loader.text.tokenizer import Tokenizer
+from monokernel.runtime.constraints.grammars import Grammar
 
 #: An error goes to whoever sent the grammar, and need not quote it back.
 _LIMITS = LLParserLimits(verbose_errors=False)
@@ -26,7 +27,7 @@ class _Spellings:
         self.special_token_ids = sorted({*tokenizer.vocabulary.markers.values(), *end_tokens, *silent})
 
     def __call__(self, text: str) -> list[int]:
-        return self._tokenizer.encode_rest(text)
+        return self._tokenizer.encode_exactly(text)
 
 
 class Lexicon:
@@ -42,6 +43,10 @@ class Lexicon:
         matcher = LLMatcher(self._tokens(), grammar, log_level=0, limits=_LIMITS)
         if matcher.is_error():
             raise MonokernelError(f"The constraint cannot be enforced: {matcher.get_error()[:400]}")
+        if isinstance(grammar, Grammar) and grammar.begun:
+            begun = self._tokenizer.encode_exactly(grammar.begun, special=True)
+            if matcher.validate_tokens(begun) == len(begun):
+                matcher.consume_tokens(begun)
         return matcher
 
     def _tokens(self) -> LLTokenizer:

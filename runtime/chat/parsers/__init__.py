@@ -1,4 +1,5 @@
 """Sorts replies into reasoning, answer and tool calls.
 
-`stream` does the sorting for any family of models. Each file in `families` holds one's `FAMILY`.
+Each file in `families` describes how some models write, in the terms of `forms`, `parts` and `pairs`. A
+description both reads a call and writes its grammar. `reply_format` chooses a model's, and `stream` sorts by it.
 """

@@ -1,94 +1,122 @@
-"""What a family reads a tool call with, from a text that is still growing."""
+"""What a call is read with, from a text that is still growing."""
 
 from __future__ import annotations
 
 import json
 import re
-import secrets
-from typing import Any
+from collections.abc import Generator
+from functools import lru_cache
+from typing import Any, TypeVar
 
-from monokernel.runtime.completion import ToolCall
+T = TypeVar("T")
+#: It yields when it needs more text, and goes on from there. So no part of a call is read twice.
+Reading = Generator[None, None, T]
 
 _SPACE = re.compile(r"\s*")
-_WORD = re.compile(r"[\w.-]{0,256}")
-_OUTSIDE_STRINGS = frozenset(" \t\r\n{}[]:,+-.0123456789Eaeflnrstu")
+_ATOM = re.compile(r"<[^<>\s]*>?|[^<\s]+")
+#: What a JSON value may hold between its brackets and quotes, and what a string may up to its next escape.
+_FILLER = re.compile(r"[\s:,+\-.0-9Eaeflnrstu]*")
+_UNESCAPED = {quote: re.compile(rf"[^{quote}\\]*") for quote in "\"'"}
 
 
 class NoCall(Exception):
     """The text is no call, whatever follows it."""
 
 
-class Incomplete(Exception):
-    """The text may yet become a call."""
-
-
 class Cursor:
-    """A place in `text`. Each method skips white space, and then moves past what it reads.
+    """A place in `text`. Its owner lengthens that, and sets `ended` when no more will come."""
 
-    A call is read anew from `start` whenever the text has grown, but its JSON is scanned only once.
-    """
+    def __init__(self, text: str = "", position: int = 0) -> None:
+        self.text, self.position, self.ended = text, position, False
 
-    def __init__(self, start: int = 0) -> None:
-        self.text, self.start, self.position = "", start, start
-        self._scanners: dict[int, _Scanner] = {}
+    def peek(self) -> Reading[str]:
+        """The next character that is no white space, or "" at the reply's end. It moves nowhere."""
+        start = self.position
+        yield from self.run(_SPACE)
+        found, self.position = self.text[self.position : self.position + 1], start
+        return found
 
-    def take(self, tag: str) -> bool:
-        """Whether `tag` comes next."""
-        start = self._skip_space()
-        ahead = self.text[start : start + len(tag)]
-        if ahead == tag:
-            self.position += len(tag)
-        elif tag.startswith(ahead):
-            raise Incomplete
-        return ahead == tag
+    def take(self, literal: str) -> Reading[bool]:
+        """Pass `literal` if it comes next, with any white space or none around its tags and words."""
+        start = self.position
+        for atom in atoms(literal):
+            yield from self.run(_SPACE)
+            while not self.text.startswith(atom, self.position):
+                if self.ended or not atom.startswith(self.text[self.position : self.position + len(atom)]):
+                    self.position = start
+                    return False
+                yield
+            self.position += len(atom)
+        return True
 
-    def word(self) -> str:
-        """A name or an id, which may be empty."""
-        self._skip_space()
-        return self._pass(_WORD)[0]
-
-    def json(self, brackets: str) -> str:
-        """The text of an object, for "{}", or of a list, for "[]"."""
-        start = self._skip_space()
-        if self.text[start] != brackets[0]:
+    def expect(self, literal: str) -> Reading[None]:
+        if not (yield from self.take(literal)):
             raise NoCall
-        self.position = self._scanners.setdefault(start, _Scanner(start)).find_end(self.text, *brackets)
+
+    def word(self, characters: re.Pattern[str]) -> Reading[str]:
+        yield from self.run(_SPACE)
+        if not (word := (yield from self.run(characters))):
+            raise NoCall
+        return word
+
+    def run(self, characters: re.Pattern[str]) -> Reading[str]:
+        """Pass what a pattern of the form [...]* matches."""
+        start = self.position
+        while (match := characters.match(self.text, self.position)) is not None:
+            self.position = match.end()
+            if self.position < len(self.text) or self.ended:
+                break
+            yield
         return self.text[start : self.position]
 
-    def _skip_space(self) -> int:
-        return self._pass(_SPACE).end()
+    def until(self, *ends: str) -> Reading[str]:
+        """Pass the text before the first of `ends`, and give it as it is."""
+        start = searched = self.position
+        while not (found := [at for end in ends if (at := self.text.find(end, searched)) >= 0]):
+            if self.ended:
+                raise NoCall
+            searched = max(start, len(self.text) - max(map(len, ends)))
+            yield
+        self.position = min(found)
+        return self.text[start : self.position]
 
-    def _pass(self, pattern: re.Pattern[str]) -> re.Match[str]:
-        match = pattern.match(self.text, self.position)
-        if not match or match.end() == len(self.text):
-            raise Incomplete
-        self.position = match.end()
-        return match
+    def quoted(self) -> Reading[str]:
+        """Pass the string that comes next, and give it with its quotes and escapes."""
+        yield from self.run(_SPACE)
+        start, quote = self.position, (yield from self._character())
+        while True:
+            yield from self.run(_UNESCAPED[quote])
+            if (yield from self._character()) == quote:
+                return self.text[start : self.position]
+            yield from self._character()
 
-
-class _Scanner:
-    """Finds where a JSON value ends in a growing text, whatever tags its strings hold."""
-
-    def __init__(self, start: int) -> None:
-        self._position, self._depth = start + 1, 1
-        self._in_string = self._escaped = False
-
-    def find_end(self, text: str, opening: str, closing: str) -> int:
-        while self._depth:
-            if self._position == len(text):
-                raise Incomplete
-            character = text[self._position]
-            if self._in_string:
-                self._in_string = self._escaped or character != '"'
-                self._escaped = not self._escaped and character == "\\"
-            elif character == '"':
-                self._in_string = True
-            elif character in _OUTSIDE_STRINGS:
-                self._depth += (character == opening) - (character == closing)
+    def json_object(self) -> Reading[dict[str, Any]]:
+        """Its strings may hold any tags."""
+        yield from self.expect("{")
+        start, depth = self.position - 1, 1
+        while depth:
+            yield from self.run(_FILLER)
+            if self.text.startswith('"', self.position):
+                yield from self.quoted()
+            elif (bracket := (yield from self._character())) in "{}[]":
+                depth += 1 if bracket in "{[" else -1
             else:
                 raise NoCall
-            self._position += 1
-        return self._position
+        fields: dict[str, Any] = decode(self.text[start : self.position])
+        return fields
+
+    def _character(self) -> Reading[str]:
+        while self.position == len(self.text):
+            if self.ended:
+                raise NoCall
+            yield
+        self.position += 1
+        return self.text[self.position - 1]
+
+
+@lru_cache(maxsize=1024)
+def atoms(literal: str) -> list[str]:
+    return _ATOM.findall(literal)
 
 
 def decode(text: str) -> Any:
@@ -96,20 +124,3 @@ def decode(text: str) -> Any:
         return json.loads(text, strict=False)  # Models put raw line breaks in strings.
     except (ValueError, RecursionError):
         raise NoCall from None
-
-
-def call_of(fields: Any) -> ToolCall:
-    """The call that an object spells with its `name` and its `arguments` or `parameters`."""
-    if not isinstance(fields, dict):
-        raise NoCall
-    name = fields.get("name")
-    arguments = fields.get("arguments", fields.get("parameters", {} if len(fields) == 1 else None))
-    if isinstance(arguments, str):
-        arguments = decode(arguments)
-    if not (name and isinstance(name, str) and isinstance(arguments, dict)):
-        raise NoCall
-    try:  # Infinities and lone surrogates would fail later, in whatever sends the call on.
-        json.dumps([name, arguments], allow_nan=False, ensure_ascii=False).encode()
-    except (ValueError, RecursionError):
-        raise NoCall from None
-    return {"id": f"call_{secrets.token_hex(8)}", "name": name, "arguments": arguments}

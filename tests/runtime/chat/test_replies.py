@@ -6,9 +6,10 @@ from hypothesis import strategies as st
 
 from monokernel import Chunk, MonokernelError, SamplingParams
 from monokernel.loader.synthetic.shapes import Shape
-from monokernel.loader.text.vocabulary import REPLY_TAGS, TokenType
-from monokernel.runtime.chat.parsers.families import all_families
+from monokernel.loader.text.vocabulary import TokenType
+from monokernel.runtime.chat.parsers.reply_format import ReplyFormat
 from monokernel.runtime.chat.parsers.stream import ReplyParser
+from monokernel.runtime.chat.tools import Offer
 from tests.models import tiny_gguf
 from tests.runtime.scripted import QWEN3, TOOLS, ScriptedEngine, real_template
 
@@ -16,8 +17,14 @@ NOW = '<tool_call>{"name":"now","arguments":{}}</tool_call>'
 HI = [{"role": "user", "content": "Hi"}]
 
 
-def parse(pieces, tools=("now", "write")):
-    parser, chunks = ReplyParser(all_families(), tools), [Chunk(piece, []) for piece in [*pieces, ""]]
+def parser_for(*names, **options):
+    """For a model that has Mistral's and Granite's tokens, and a template that shows no format."""
+    offer = Offer.of([{"name": name} for name in names] or None)
+    return ReplyParser(ReplyFormat.of("", ["[TOOL_CALLS]", "<|tool_call|>"]), offer, **options)
+
+
+def parse(pieces, tools=("now", "write"), **options):
+    parser, chunks = parser_for(*tools, **options), [Chunk(piece, []) for piece in [*pieces, ""]]
     for chunk in chunks:
         parser.sort(chunk, last=chunk is chunks[-1])
     calls = [(call["name"], call["arguments"]) for chunk in chunks for call in chunk.tool_calls]
@@ -118,13 +125,13 @@ def test_any_reply_gives_the_same_whole_and_by_character(reply):
 
 
 def test_calls_stay_text_when_no_tools_were_offered():
-    assert parse([NOW], tools=None) == ("", NOW, [])
+    assert parse([NOW], tools=()) == ("", NOW, [])
 
 
 @pytest.mark.parametrize("start", ["Hello", '{"city": "Li', "<b>", "<tool_call>no", "[1]", "[TOOL_CALLS]a b"])
 def test_text_is_streamed_as_soon_as_it_cannot_be_a_call(start):
     chunk = Chunk(start, [])
-    ReplyParser(all_families(), ["now"]).sort(chunk)
+    parser_for("now").sort(chunk)
     assert chunk.text == start
 
 
@@ -167,11 +174,6 @@ def test_template_args_reach_the_template_as_text(tiny_model):
     assert engine.fake.seen == [*b"<|im_end|>", 258]
     with pytest.raises(MonokernelError, match="cannot set messages"):
         engine.generate(HI, template_args={"messages": []})
-
-
-def test_every_familys_tags_are_shown_even_as_control_tokens():
-    tags = {tag.strip() for family in all_families() for tag in (family.call_tag, *(family.think or ()))}
-    assert tags - {""} <= set(REPLY_TAGS)
 
 
 MISTRAL = ["[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "[THINK]", "[/THINK]"]

@@ -1,17 +1,12 @@
-"""Granite 3's format.
+"""Granite 3's format. Granite 4 writes as Hermes does.
 
+<think> REASONING </think> <response> ANSWER </response>
 <|tool_call|> [{"name": ..., "arguments": {...}}, ...]
 """
 
-from collections.abc import Collection
+from monokernel.runtime.chat.parsers.forms import Family, Form
+from monokernel.runtime.chat.parsers.parts import JsonCall
 
-from monokernel.runtime.chat.parsers.cursor import Cursor, call_of, decode
-from monokernel.runtime.chat.parsers.families import Family
-from monokernel.runtime.completion import ToolCall
+_FORM = Form("<|tool_call|>", "[", (JsonCall(),), "]", between=", ")
 
-
-def _read(cursor: Cursor, _tools: Collection[str]) -> list[ToolCall]:
-    return [call_of(fields) for fields in decode(cursor.json("[]"))]
-
-
-FAMILY = Family("<|tool_call|>", _read)
+FAMILIES = (Family("Granite 3", ("<|tool_call|>",), (_FORM,), aside=("<response>", "</response>")),)

@@ -3,23 +3,10 @@
 {"name": ..., "parameters": {...}}; {"name": ..., "parameters": {...}}
 """
 
-import re
-from collections.abc import Collection
+from monokernel.runtime.chat.parsers.forms import Family, Form
+from monokernel.runtime.chat.parsers.parts import JsonCall
 
-from monokernel.runtime.chat.parsers.cursor import Cursor, NoCall, call_of, decode
-from monokernel.runtime.chat.parsers.families import Family
-from monokernel.runtime.completion import ToolCall
+_FORM = Form("", "", (JsonCall(arguments="parameters", bare=True),))
 
-_FIRST_KEY = re.compile(r'\s*\{\s*"([^"]*)"')
-
-
-def _read(cursor: Cursor, tools: Collection[str]) -> list[ToolCall]:
-    if (key := _FIRST_KEY.match(cursor.text)) and key[1] not in ("name", "parameters", "arguments", "type"):
-        raise NoCall  # At once, so that an answer in JSON streams.
-    fields = decode(cursor.json("{}"))
-    if len(fields) == 1 or (call := call_of(fields))["name"] not in tools:
-        raise NoCall
-    return [call]
-
-
-FAMILY = Family("", _read, separators="; \n", universal=True)
+LLAMA = Family("Llama 3", ("<|start_header_id|>", '"parameters"'), (_FORM,), cue="<|python_tag|>")
+FAMILIES = (LLAMA,)

@@ -5,32 +5,19 @@
 [TOOL_CALLS] [{"name": ..., "arguments": {...}, "id": ID}, ...]       Mistral Nemo
 """
 
-import secrets
-from collections.abc import Collection
-from typing import Any
+from monokernel.runtime.chat.parsers.forms import Family, Form
+from monokernel.runtime.chat.parsers.parts import Id, JsonArguments, JsonCall, Name
 
-from monokernel.runtime.chat.parsers.cursor import Cursor, NoCall, call_of, decode
-from monokernel.runtime.chat.parsers.families import Family
-from monokernel.runtime.completion import ToolCall
+_TAG, _ID = "[TOOL_CALLS]", "[a-zA-Z0-9]{9}"
+_FORMS = {
+    "[ARGS]": Form(_TAG, "", (Name(), "[ARGS]", JsonArguments()), apart=""),
+    "[CALL_ID]": Form(_TAG, "", (Name(), "[CALL_ID]", Id(_ID), "[ARGS]", JsonArguments()), apart=""),
+    "": Form(_TAG, "[", (JsonCall(id=_ID),), "]", between=", "),
+}
 
-#: The templates refuse an id of any other length.
-_ID_LENGTH = 9
-
-
-def _read(cursor: Cursor, _tools: Collection[str]) -> list[ToolCall]:
-    if not (name := cursor.word()):
-        return [_call(fields) for fields in decode(cursor.json("[]"))]
-    id = cursor.word() if cursor.take("[CALL_ID]") else None
-    if not cursor.take("[ARGS]"):
-        raise NoCall
-    return [_call({"name": name, "arguments": decode(cursor.json("{}")), "id": id})]
-
-
-def _call(fields: Any) -> ToolCall:
-    """It keeps the model's own id, by which the model will look for the result."""
-    call, id = call_of(fields), fields.get("id")
-    usable = isinstance(id, str) and id.isalnum() and len(id) == _ID_LENGTH
-    return call | {"id": id if usable else secrets.token_hex(_ID_LENGTH)[:_ID_LENGTH]}
-
-
-FAMILY = Family("[TOOL_CALLS]", _read, think=("[THINK]", "[/THINK]"))
+FAMILIES = tuple(
+    Family(
+        "Mistral", (_TAG, sign), (form,), tuple(_FORMS.values()), think=("[THINK]", "[/THINK]"), id_length=9
+    )
+    for sign, form in _FORMS.items()
+)

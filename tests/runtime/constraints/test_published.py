@@ -1,0 +1,122 @@
+"""The published templates are the oracle: what one renders for a call must be read back, and be allowed."""
+
+import os
+import re
+from functools import cache
+from pathlib import Path
+
+import pytest
+
+from monokernel.loader.text.template import ChatTemplate
+from tests.runtime.constraints.speakers import Speaker, byte_tokenizer, calls_of, tool
+
+pytestmark = pytest.mark.slow
+
+#: By the start of a file's name.
+FAMILIES = {
+    "Hermes": "Bielik HuggingFaceTB-SmolLM3 MiMo NousResearch-Hermes-2 NousResearch-Hermes-3 Qwen-QwQ "
+    "Qwen-Qwen2.5 Qwen-Qwen3 ibm-granite-granite-4",
+    "Qwen XML": "Qwen3-Coder Qwen3.5 NVIDIA-Nemotron-3 StepFun3.5 stepfun-ai",
+    "Seed-OSS": "ByteDance",
+    "Llama 3": "meta-llama-Llama-3.1 meta-llama-Llama-3.2 meta-llama-Llama-3.3",
+    "Mistral": "Mistral-Small mistralai-Ministral mistralai-Mistral-Nemo unsloth-mistral",
+    "Granite 3": "ibm-granite-granite-3.3",
+    "DeepSeek R1": "deepseek-ai-DeepSeek-R1-Distill-Llama deepseek-ai-DeepSeek-R1-Distill-Qwen llama-cpp-deepseek",
+    "DeepSeek V3.1": "deepseek-ai-DeepSeek-V3.1",
+    "DeepSeek V3.2": "deepseek-ai-DeepSeek-V3.2",
+    "Gemma 4": "google-gemma-4-31B-it. google-gemma-4-31B-it-interleaved",
+    "Harmony": "openai-gpt-oss",
+    "Solar": "upstage",
+    "GLM-4.6": "GLM-4.6",
+    "GLM-4.7": "GLM-4.7",
+    "MiniMax": "MiniMax",
+    "Kimi K2": "Kimi-K2-Instruct Kimi-K2-Thinking moonshotai",
+    "Command R7B": "CohereForAI-c4ai-command-r7b",
+    "Command R+": "CohereForAI-c4ai-command-r-plus",
+    "Nemotron 2": "NVIDIA-Nemotron-Nano",
+    "Apriel": "Apriel unsloth-Apriel",
+    "Apertus": "Apertus",
+    "Functionary 3.1": "meetkai-functionary-medium-v3.1",
+    "Functionary 3.2": "meetkai-functionary-medium-v3.2",
+    "FireFunction": "fireworks",
+    "GigaChat 3.1": "GigaChat3.1",
+    "LFM2": "LFM2-8B LFM2.5",
+}
+FAMILY_OF = {name: family for family, names in FAMILIES.items() for name in names.split()}
+_TAG = re.compile(
+    r"""<[|｜][^<>\s{}'+]*>|<\w+\|>|</?(?:think|tool_call|arg_\w+|seed:\w+|SPECIAL_\d+)>|\[/?[A-Z_]{4,}\]|\[e~\["""
+)
+
+ASK = {"role": "user", "content": "Question"}
+TYPES = {"city": "string", "code": "string", "days": "integer", "hours": "array", "units": "object"}
+PROPERTIES = {key: {"type": type, "description": "A part."} for key, type in TYPES.items()}
+PROPERTIES["hours"] |= {"items": {"type": "number"}}
+PROPERTIES["units"] |= {"properties": {"a": {"type": "string"}}, "additionalProperties": {"type": "string"}}
+TOOLS = [
+    tool("tide", {"type": "object", "properties": PROPERTIES, "required": ["city"]}),
+    tool("tide_table", {"type": "object", "properties": {"all": {"type": "boolean", "description": "All."}}}),
+]
+TIDE = ("tide", {"city": 'Bre"st\n{é}', "code": "29200", "days": 2, "hours": [1, 2.5], "units": {"a": "m"}})
+
+
+@cache
+def published(name):
+    folder = os.environ.get("MONOKERNEL_TEMPLATES")
+    if not folder:
+        pytest.skip("Set MONOKERNEL_TEMPLATES to models/templates of https://github.com/ggml-org/llama.cpp")
+    (path,) = Path(folder).glob(f"{name}*")
+    source = path.read_text()
+    tags = [*_TAG.findall(source.replace("｜DSML｜", " ")), "｜DSML｜"]
+    ends = (
+        "<|END_OF_TURN_TOKEN|>",
+        "<|message_sep|>",
+        "<seed:eos>",
+        "<SPECIAL_12>",
+        "[e~[",
+        "<|assistant_end|>",
+    )
+    tokenizer = byte_tokenizer(tags, next((end for end in ends if end in source), "</s>"))
+    return ChatTemplate(source, tokenizer), Speaker(source, tokenizer)
+
+
+def rendered(name, message):
+    """The prompt and the reply that the template makes of an assistant's message."""
+    template, speaker = published(name)
+    calls = message.get("tool_calls", ())
+    results = [{"role": "tool", "content": "Result", "tool_call_id": call["id"]} for call in calls]
+    whole = template.encode([ASK, {"role": "assistant", **message}, *(results or [ASK])], tools=TOOLS)
+    tokenizer = speaker.tokenizer
+    prompt = tokenizer.decode(template.encode([ASK], tools=TOOLS), special=True)
+    whole = tokenizer.decode(whole, special=True)
+    prompt, whole = (text.partition("Question")[2] for text in (prompt, whole))
+    start = len(os.path.commonprefix([prompt, whole]))
+    start -= len(re.search(r"(<[^<>]*)?\Z", whole[:start])[0])
+    start += len(re.match("(</think>)?", whole[start:])[0])  # Without reasoning, the prompt would have it.
+    ends = [tokenizer.vocabulary.tokens[token] for token in tokenizer.vocabulary.end_tokens]
+    ends = "|".join(
+        map(
+            re.escape,
+            [*ends, "<|observation|>", "<|user|>", "<|tool_response|>", "<｜tool▁outputs", "[Result"],
+        )
+    )
+    return whole[:start], re.split(ends, whole[start:])[0]
+
+
+def message_of(*calls):
+    functions = [{"name": name, "arguments": arguments} for name, arguments in calls]
+    return {"tool_calls": [{"id": f"call0000{n}", "function": f} for n, f in enumerate(functions)]}
+
+
+@pytest.mark.parametrize("name", FAMILY_OF)
+def test_a_rendered_call_is_read_back_and_allowed(name):
+    _, speaker = published(name)
+    assert (speaker.format.family.name, speaker.format.known) == (FAMILY_OF[name], True)
+    prompt, text = rendered(name, message_of(TIDE))
+    loose = [tool(each["function"]["name"], each["function"]["parameters"], False) for each in TOOLS]
+    reply = speaker.parse(text, tools=loose, prompt=prompt)
+    assert (calls_of(reply), reply.text.strip(), reply.reasoning) == ([TIDE], "", ""), (prompt, text)
+    # Seed-OSS prints an object as Python does, and one R1 template leaves a lone call's block open.
+    text = text.replace("{'a': 'm'}", '{"a": "m"}') + "<｜tool▁calls▁end｜>" * (name == "llama-cpp-deepseek")
+    for choice in ("auto", "required", "tide"):
+        text = text.rstrip() if name == "GLM-4.6" or " to=" in text else text.strip()
+        assert speaker.allows(text, tools=TOOLS, choice=choice, prompt=prompt), (prompt, text)
