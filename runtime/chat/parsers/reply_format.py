@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 
 from monokernel.loader.model import Model
 from monokernel.runtime.chat.parsers.families import all_families, hermes, llama, qwen_xml
-from monokernel.runtime.chat.parsers.forms import THINK, Around, Family, Form
+from monokernel.runtime.chat.parsers.forms import Around, Family, Form
 
 #: Models of every kind fall into these.
 _COMMON = (hermes.HERMES, qwen_xml.QWEN_XML, llama.LLAMA)
@@ -32,7 +32,7 @@ class ReplyFormat:
         """From the template's source, and the texts of the model's control tokens and tags."""
         fitting = [family for family in all_families() if all(sign in template for sign in family.signs)]
         own = max(fitting, key=lambda family: len("".join(family.signs)), default=hermes.HERMES)
-        tags = set(markers) - {form.tag for family in _COMMON for form in family.forms}
+        tags = set(markers) - {tag for family in _COMMON for tag in _tags(family)}
         by_token = [family for family in all_families() if not tags.isdisjoint(_tags(family))]
         read = tuple(dict.fromkeys([own, *_COMMON, *by_token]))
         shown = (family.think for family in read if any(tag.strip() in template for tag in family.think))
@@ -43,8 +43,9 @@ class ReplyFormat:
         return [(form, family) for family in self.read for form in (*family.forms, *family.slips)]
 
     @property
-    def think_tags(self) -> list[Around]:
-        return list(dict.fromkeys(family.think for family in self.read))
+    def think_endings(self) -> dict[str, str]:
+        """By the tag that opens the reasoning."""
+        return {family.think[0].strip(): family.think[1] for family in reversed(self.read)}
 
 
 _formats: WeakKeyDictionary[Model, ReplyFormat] = WeakKeyDictionary()
@@ -70,4 +71,4 @@ def warn_if_unknown(model: Model) -> None:
 
 
 def _tags(family: Family) -> list[str]:
-    return [*(form.tag for form in family.forms), *([family.think[0]] if family.think != THINK else [])]
+    return [*(form.tag for form in family.forms), family.think[0]]

@@ -30,7 +30,7 @@ class ReplyParser:
         self.format, self.offer = format, offer
         self._calls = CallReader(format, offer)
         family, prompt = format.family, "" if begun else prompt.rstrip()
-        self._think = {tag.strip(): ending for tag, ending in format.think_tags}
+        self._think = format.think_endings
         self._openers = [tag for tag, _ in (family.answer, family.aside) if tag]
         self._closers = [tag.strip() for _, tag in (family.answer, family.aside) if tag]
         self._endings = tuple(ending.strip() for ending in self._think.values())

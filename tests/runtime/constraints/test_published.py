@@ -1,8 +1,9 @@
 """The published templates are the oracle: what one renders for a call must be read back, and be allowed."""
 
+import json
 import os
 import re
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import pytest
@@ -21,7 +22,8 @@ FAMILIES = {
     "Llama 3": "meta-llama-Llama-3.1 meta-llama-Llama-3.2 meta-llama-Llama-3.3",
     "Mistral": "Mistral-Small mistralai-Ministral mistralai-Mistral-Nemo unsloth-mistral",
     "Granite 3": "ibm-granite-granite-3.3",
-    "DeepSeek R1": "deepseek-ai-DeepSeek-R1-Distill-Llama deepseek-ai-DeepSeek-R1-Distill-Qwen llama-cpp-deepseek",
+    "DeepSeek R1": "deepseek-ai-DeepSeek-R1-Distill-Llama deepseek-ai-DeepSeek-R1-Distill-Qwen "
+    "llama-cpp-deepseek",
     "DeepSeek V3.1": "deepseek-ai-DeepSeek-V3.1",
     "DeepSeek V3.2": "deepseek-ai-DeepSeek-V3.2",
     "Gemma 4": "google-gemma-4-31B-it. google-gemma-4-31B-it-interleaved",
@@ -89,14 +91,22 @@ def rendered(name, message):
     prompt = tokenizer.decode(template.encode([ASK], tools=TOOLS), special=True)
     whole = tokenizer.decode(whole, special=True)
     prompt, whole = (text.partition("Question")[2] for text in (prompt, whole))
-    start = len(os.path.commonprefix([prompt, whole]))
+    start = len(os.path.commonprefix([prompt, whole]))  # noqa: RUF071
     start -= len(re.search(r"(<[^<>]*)?\Z", whole[:start])[0])
-    start += len(re.match("(</think>)?", whole[start:])[0])  # Without reasoning, the prompt would have it.
+    start += len(re.match(r"(</think>|<\|CHATBOT_TOKEN\|>)?", whole[start:])[0])  # These end a prompt.
     ends = [tokenizer.vocabulary.tokens[token] for token in tokenizer.vocabulary.end_tokens]
     ends = "|".join(
         map(
             re.escape,
-            [*ends, "<|observation|>", "<|user|>", "<|tool_response|>", "<｜tool▁outputs", "[Result"],
+            [
+                *ends,
+                "<|observation|>",
+                "<|user|>",
+                "<|tool_response|>",
+                "<｜tool▁outputs",
+                "[Result",
+                "<|START_OF_TURN",
+            ],
         )
     )
     return whole[:start], re.split(ends, whole[start:])[0]
@@ -107,6 +117,18 @@ def message_of(*calls):
     return {"tool_calls": [{"id": f"call0000{n}", "function": f} for n, f in enumerate(functions)]}
 
 
+def as_the_grammar_has_it(name, text):
+    """The few ways in which a template departs from the grammar."""
+    if name == "ByteDance":  # It prints an object as Python does.
+        text = text.replace("{'a': 'm'}", '{"a": "m"}')
+    if name.endswith("Distill-Llama") and not text.endswith("calls▁end｜>"):  # It leaves a lone call open.
+        text += "<｜tool▁calls▁end｜>"
+    if name.endswith("r-plus"):  # It indents.
+        calls = map(partial(json.dumps, ensure_ascii=False), json.loads(text.split("```")[1][4:]))
+        text = "Action:\n```json\n[\n    " + ",\n    ".join(calls) + "\n]\n```"
+    return text.rstrip() if name in ("GLM-4.6", "openai-gpt-oss") else text.strip()
+
+
 @pytest.mark.parametrize("name", FAMILY_OF)
 def test_a_rendered_call_is_read_back_and_allowed(name):
     _, speaker = published(name)
@@ -115,8 +137,6 @@ def test_a_rendered_call_is_read_back_and_allowed(name):
     loose = [tool(each["function"]["name"], each["function"]["parameters"], False) for each in TOOLS]
     reply = speaker.parse(text, tools=loose, prompt=prompt)
     assert (calls_of(reply), reply.text.strip(), reply.reasoning) == ([TIDE], "", ""), (prompt, text)
-    # Seed-OSS prints an object as Python does, and one R1 template leaves a lone call's block open.
-    text = text.replace("{'a': 'm'}", '{"a": "m"}') + "<｜tool▁calls▁end｜>" * (name == "llama-cpp-deepseek")
+    text = as_the_grammar_has_it(name, text)
     for choice in ("auto", "required", "tide"):
-        text = text.rstrip() if name == "GLM-4.6" or " to=" in text else text.strip()
         assert speaker.allows(text, tools=TOOLS, choice=choice, prompt=prompt), (prompt, text)
