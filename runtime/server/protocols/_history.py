@@ -8,12 +8,13 @@ from typing import Any
 from pydantic import PlainValidator, TypeAdapter
 from pydantic_core import PydanticCustomError
 
-from monokernel.errors import PromptTooLongError
-from monokernel.runtime.server.job import Json, Served
+from monokernel.loader.text import bulk
+from monokernel.runtime.server.job import Json
 from monokernel.runtime.validation import Strict
 
-#: Items that a request may have however small the context is, since one that is counted need not fit.
-_FEW_ITEMS = 1 << 14
+STATELESS = "The server stores nothing, so send the whole conversation."
+#: A message with one part is two items.
+MAX_ITEMS = 2 * bulk.MAX_MESSAGES
 #: The fields that may hold further items.
 _HOLDERS = ("input", "messages", "system", "tools", "content", "output", "summary", "source")
 _OBJECT: TypeAdapter[Json] = TypeAdapter(dict[Any, Any])
@@ -87,17 +88,14 @@ def by_type(kinds: dict[str | None, type[Strict]], remedy: str) -> PlainValidato
     return PlainValidator(read)
 
 
-def check_items(body: Json, served: Served) -> None:
-    """Refuse a request with more items than the context has tokens, before each is checked."""
-    objects, count, most = [body], 0, max(served.engine.max_context, _FEW_ITEMS)
+def check_items(body: Json) -> None:
+    """Refuse a request with too many items, before each is checked."""
+    objects, count = [body], 0
     while objects:
         for value in map(objects.pop().get, _HOLDERS):
             if isinstance(value, dict):
                 value = [value]
             if isinstance(value, list):
                 count += len(value)
-                if count > most:
-                    raise PromptTooLongError(
-                        f"The prompt has over {most:,} messages, items, parts and tools. Shorten it."
-                    )
+                bulk.check_count(count, MAX_ITEMS, "messages, parts and tools")
                 objects += (item for item in value if isinstance(item, dict))

@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from monokernel.runtime.server.body import Body, Effort, Option, only
 from monokernel.runtime.server.errors import invalid
 from monokernel.runtime.server.job import Job, Json
-from monokernel.runtime.server.protocols._history import History, by_type, chat_tool
+from monokernel.runtime.server.protocols._history import STATELESS, History, by_type, chat_tool
 from monokernel.runtime.validation import Strict
 
 _ONLY_TEXT = "The model reads only text."
@@ -178,6 +178,8 @@ class _Output(Strict):
 
 
 class Request(Body):
+    thread: Annotated[Any, only(remedy=STATELESS)] = None
+    compaction: Annotated[Any, only(remedy="Ask for a summary in a message.")] = None
     container: Annotated[Any, only(remedy=_NO_HOSTED_TOOLS)] = None
     mcp_servers: Annotated[Any, only([], remedy=_NO_HOSTED_TOOLS)] = None
 

@@ -10,10 +10,9 @@ from pydantic import BeforeValidator, FailFast, Field, PlainValidator, TypeAdapt
 from monokernel.runtime.server.body import Body, Effort, Option, only
 from monokernel.runtime.server.errors import invalid, unsupported
 from monokernel.runtime.server.job import Job, Json
-from monokernel.runtime.server.protocols._history import History, by_type, chat_tool
+from monokernel.runtime.server.protocols._history import STATELESS, History, by_type, chat_tool
 from monokernel.runtime.validation import Strict
 
-_STATELESS = "The server stores nothing, so send the whole conversation in input."
 _NO_LOGPROBS = "Ask /v1/chat/completions for log-probabilities."
 
 
@@ -152,8 +151,8 @@ def _choice(value: object) -> object:
 
 
 class Request(Body):
-    previous_response_id: Annotated[Any, only("", remedy=_STATELESS)] = None
-    conversation: Annotated[Any, only(remedy=_STATELESS)] = None
+    previous_response_id: Annotated[Any, only("", remedy=STATELESS)] = None
+    conversation: Annotated[Any, only(remedy=STATELESS)] = None
     prompt: Annotated[Any, only(remedy="Use instructions and input.")] = None
     background: Annotated[Any, only(False, remedy="Use stream.")] = None
     top_logprobs: Annotated[Any, only(0, remedy=_NO_LOGPROBS)] = None

@@ -26,7 +26,9 @@ def _error(error: ApiError) -> Json:
     kind = _ERROR_TYPES.get(error.status, "api_error" if error.status >= 500 else "invalid_request_error")
     # This API has no codes, so its clients know an overflow by these words.
     lead = "prompt is too long: " if error.code == "context_length_exceeded" else ""
-    return {"type": "error", "error": {"type": kind, "message": lead + error.message}}
+    # On this one, the anthropic package's tool runner sends whole conversations from then on.
+    details = {"details": {"error_code": "thread_unsupported_request"}} if error.param == "thread" else {}
+    return {"type": "error", "error": {"type": kind, "message": lead + error.message} | details}
 
 
 class Messages(Blockwise):
@@ -35,7 +37,7 @@ class Messages(Blockwise):
 
     def __init__(self, body: Json, served: Served) -> None:
         super().__init__()
-        check_items(body, served)
+        check_items(body)
         request = Request.read(body, served)
         self.job, self.stream = request.job(), request.stream
         self._hides_thinking = request.thinking.display == "omitted"
@@ -102,7 +104,7 @@ class CountTokens(Query):
     error = staticmethod(_error)
 
     def __init__(self, body: Json, served: Served) -> None:
-        check_items(body, served)
+        check_items(body)
         self._job, self._served = Request.read(body, served).job(), served
 
     async def answer(self) -> Json:

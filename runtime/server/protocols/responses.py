@@ -24,7 +24,7 @@ class Responses(Blockwise):
 
     def __init__(self, body: Json, served: Served) -> None:
         super().__init__()
-        check_items(body, served)
+        check_items(body)
         request = Request.read(body, served)
         self.job, self.stream = request.job(), request.stream
         self._id, self._numbers = secrets.token_hex(12), count()
@@ -119,7 +119,7 @@ class InputTokens(Query):
     path = "/v1/responses/input_tokens"
 
     def __init__(self, body: Json, served: Served) -> None:
-        check_items(body, served)
+        check_items(body)
         self._job, self._served = Request.read(body, served).job(), served
 
     async def answer(self) -> Json:
