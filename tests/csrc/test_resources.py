@@ -57,17 +57,19 @@ def test_no_count_of_warps_and_no_split_spills_for_the_targets(knob, values):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("arch", [75, 86, 90])
-@pytest.mark.parametrize("model", ["qwen3-1.7b:Q4_0", "qwen3-8b:Q4_K_M"])
-def test_the_guided_builds_do_not_spill(model, arch):
-    binaries = compile_guided(plan_of(model, arch))
+@pytest.mark.parametrize("arch", [75, 86, 120])
+def test_the_guided_builds_do_not_spill(arch):
+    binaries = compile_guided(plan_of("qwen3-1.7b:Q4_K_M", arch))
     assert [(binary.stack_bytes, binary.spill_bytes) for binary in binaries] == [(0, 0)] * 2
 
 
 @pytest.mark.slow
-def test_qwen3_8b_in_q4_k_m_needs_no_lean_build_on_sm_90():
-    plan = plan_of("qwen3-8b:Q4_K_M", 90)
-    binaries = compile_programs([Program("monokernel.cu", kernel_header(plan, rows), 90) for rows in (8, 16)])
+@pytest.mark.parametrize(
+    ("model", "guided"), [("qwen3-8b:Q4_K_M", False), ("qwen3-8b:Q4_K_M", True), ("qwen3-1.7b:Q4_0", True)]
+)
+def test_the_targets_need_no_lean_build_on_sm_90(model, guided):
+    headers = [kernel_header(plan_of(model, 90), rows, guided=guided) for rows in (8, 16)]
+    binaries = compile_programs([Program("monokernel.cu", header, 90) for header in headers])
     assert [(binary.stack_bytes, binary.spill_bytes) for binary in binaries] == [(0, 0)] * 2
 
 

@@ -17,7 +17,18 @@ from tests.gpu.builds import for_bench, for_engine, for_tests
 from tests.gpu.runner import Part
 from tests.gpu.steps import Bench, Python, Step, Tests
 
-NAMES = ("doctor", "trained", "headline", "tests", "untimed", "llama", "pytorch", "sanitizer", "profile")
+NAMES = (
+    "doctor",
+    "trained",
+    "headline",
+    "tests",
+    "soak",
+    "untimed",
+    "llama",
+    "pytorch",
+    "sanitizer",
+    "profile",
+)
 _DEVICE = ROOT / "tests" / "device"
 _SERVER_MODULES = ("httptools", "httpx", "openai", "prometheus_client", "starlette", "uvicorn")
 
@@ -32,12 +43,13 @@ class Scale:
     reply_tokens: int
     #: The knobs whose other values have never been timed.
     knobs: tuple[str, ...]
+    soak_seconds: int
     #: A pytest `-k` that every step of tests gets, and the builds that it leaves, if it leaves few.
     only: str = ""
     builds: Sequence[tuple[str, str]] = ()
 
 
-REAL = Scale(HEADLINE_MODELS, Settings(tuning={}), 48, ("warps", "split"))
+REAL = Scale(HEADLINE_MODELS, Settings(tuning={}), 48, ("warps", "split"), 60)
 REHEARSAL = Scale(
     ("synthetic:tiny", "synthetic:tiny:Q4_K_M"),
     Settings(
@@ -59,6 +71,7 @@ REHEARSAL = Scale(
     ),
     8,
     ("split",),
+    0,
     "(sanitize and qwen3-default) or (every_cut and default) or copy_page "
     "or (each_draw and 8-warps-split-128)",
     [("qwen3", "default")],
@@ -114,6 +127,13 @@ def parts(given: Given) -> list[Part]:
                 arguments=[str(server)],
                 lacks=f"Python lacks {absent}" if absent else None,
             ),
+        ],
+        "soak": [
+            Python(
+                name="soak",
+                arguments=["-m", "tests.soak", "-m", q4_k_m, "--seconds", str(scale.soak_seconds)],
+                builds=[for_engine(Settings(model=q4_k_m))],
+            )
         ],
         "untimed": [
             bench("prefill", q4_k_m),

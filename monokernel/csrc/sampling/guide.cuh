@@ -80,35 +80,37 @@ INLINE void give_verdict(const Launch& launch, int row) {
   verdict_of(launch, row) = verdict;
 }
 
+// Null for a row that is free, or whose sample will not be used.
+INLINE const u32* mask_of(const Launch& launch, int row) {
+  const bool masked = is_guided(launch, row) && ends_run(row) && verdict_of(launch, row).token == kUnderMask;
+  return masked ? reinterpret_cast<const u32*>(launch.workspace->masks[row]) : nullptr;
+}
+
 // Each guided sequence's last row goes to one block, which also copies its mask, with every load in flight.
 INLINE void consult_guides(const Launch& launch) {
   constexpr u32 kHeld = min_of(ceil_div(kMaskQuads, kThreads), 8);
   const Step& step = shared().step;
+  const int first_row = kBlocks - 1 - block_id();
+  if (const int row = first_row + thread_id() * kBlocks;
+      row < step.rows && is_guided(launch, row) && ends_run(row))
+    give_verdict(launch, row);
+  sync_block();  // the verdicts are given, and what the host wrote before its tags can be read
 #pragma unroll 1
-  for (int row = kBlocks - 1 - block_id(); row < step.rows; row += kBlocks) {
-    if (!is_guided(launch, row) || !ends_run(row)) continue;
-    if (thread_id() == 0) give_verdict(launch, row);
-    sync_block();  // the verdict is given, and what the host wrote before its tag can be read
-    if (verdict_of(launch, row).token != kUnderMask) continue;
+  for (int row = first_row; row < step.rows; row += kBlocks) {
+    if (!mask_of(launch, row)) continue;
     const uint4* from = launch.guides[step.slot[row]].mask;
     uint4* to = launch.workspace->masks[row];
 #pragma unroll 1
     for (u32 first = thread_id(); first < kMaskQuads; first += kHeld * kThreads) {
       uint4 quads[kHeld];
 #pragma unroll
-      for (u32 i = 0; i < kHeld; ++i)
-        if (first + i * kThreads < kMaskQuads) quads[i] = load_from_host(from + first + i * kThreads);
+      for (u32 i = 0; i < kHeld; ++i)  // one left unset would hold its registers all through a step
+        quads[i] = first + i * kThreads < kMaskQuads ? load_from_host(from + first + i * kThreads) : uint4{};
 #pragma unroll
       for (u32 i = 0; i < kHeld; ++i)
         if (first + i * kThreads < kMaskQuads) to[first + i * kThreads] = quads[i];
     }
   }
-}
-
-// Null for a row that is free, or whose sample will not be used.
-INLINE const u32* mask_of(const Launch& launch, int row) {
-  const bool masked = is_guided(launch, row) && ends_run(row) && verdict_of(launch, row).token == kUnderMask;
-  return masked ? reinterpret_cast<const u32*>(launch.workspace->masks[row]) : nullptr;
 }
 
 // What follows a row: the token that it sampled, one that is forced, or kStalled.
