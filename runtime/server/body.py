@@ -17,8 +17,9 @@ from pydantic import (
 )
 from pydantic_core import PydanticCustomError
 
-from monokernel.errors import MonokernelError, PromptTooLongError
+from monokernel.errors import MonokernelError
 from monokernel.limits import MAX_TOP_LOGPROBS
+from monokernel.loader.text import bulk
 from monokernel.runtime.params import SamplingParams
 from monokernel.runtime.server.errors import ApiError, invalid, unsupported
 from monokernel.runtime.server.job import Json, Served
@@ -82,11 +83,10 @@ def only(*allowed: object, remedy: str = "Leave it out.") -> AfterValidator:
 
 def check_count(served: Served, items: object) -> None:
     """Refuse a list of messages that cannot fit, before each is looked at. Each takes a token at least."""
-    if isinstance(items, list) and len(items) > (context := served.engine.max_context):
-        raise PromptTooLongError(
-            f"The prompt has {len(items):,} messages, but the context holds {context:,} tokens. Shorten it, "
-            "or raise max_context (-c)."
-        )
+    if isinstance(items, list):
+        if len(items) > (context := served.engine.max_context):
+            raise bulk.too_long(f"{len(items):,} messages", context)
+        bulk.check_count(len(items), bulk.MAX_MESSAGES, "messages")
 
 
 def _option(value: Any, info: ValidationInfo) -> Any:
@@ -111,6 +111,8 @@ def _respelled(option: str, value: Any) -> Any:
             return value + 2**64
         case "top_k", int(-1):
             return 0
+        case "grammar", "":
+            return None
         case "stop", "":
             return []
         case "stop", list():
@@ -119,7 +121,9 @@ def _respelled(option: str, value: Any) -> Any:
 
 
 class _Part(Strict):
-    type: Annotated[Any, only("text", remedy="The model reads only text.")] = "text"
+    type: Annotated[Any, only("text", "input_text", "output_text", remedy="The model reads only text.")] = (
+        "text"
+    )
     text: str
 
 

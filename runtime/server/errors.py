@@ -22,6 +22,10 @@ class ApiError(MonokernelError, ValueError):
             "error": {"message": message, "type": kind, "param": param, "code": code}
         }
 
+    def copy(self) -> ApiError:
+        """For one that several requests raise. An exception keeps the frames that it has passed through."""
+        return ApiError(self.status, self.message, param=self.param, code=self.code)
+
     @classmethod
     def of(cls, refusal: MonokernelError | RecursionError) -> ApiError:
         """For a request that the engine would not start. Agents compact their history on this code."""
@@ -32,9 +36,25 @@ class ApiError(MonokernelError, ValueError):
         too_long = isinstance(refusal, PromptTooLongError)
         return cls(400, str(refusal), code="context_length_exceeded" if too_long else None)
 
+    @classmethod
+    def failed(cls, error: Exception, fault: str | None) -> ApiError:
+        """For work that the engine began and could not finish. `fault` is the device's, if it has one."""
+        if fault is not None:
+            return cls(503, fault, code="device_fault")
+        known = isinstance(error, MonokernelError)
+        return cls(500, str(error) if known else f"The server failed: {error!r}.")
+
 
 def invalid(param: str | None, message: str) -> ApiError:
     return ApiError(400, message, param=param)
+
+
+def shutting_down() -> ApiError:
+    return ApiError(503, "The server is shutting down. Send the request again later.")
+
+
+def disconnected() -> ApiError:
+    return ApiError(499, "The client has disconnected.")
 
 
 def unsupported(param: str, what: str, remedy: str = "Leave it out.") -> ApiError:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
+from monokernel.loader.text.messages import Think
 from monokernel.runtime.engine import Engine
 from monokernel.runtime.generation import Generation
 from monokernel.runtime.params import SamplingParams
@@ -14,8 +16,8 @@ from monokernel.runtime.server.log import UnknownFields
 
 Json = dict[str, Any]
 
-#: What templates call their thinking switch.
-_SWITCHES = ("enable_thinking", "thinking")
+#: The variables that tell templates how much to think.
+_SWITCHES = {"enable_thinking", "thinking", "reasoning_effort"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,8 +26,7 @@ class Defaults:
 
     #: Fields of SamplingParams.
     sampling: Mapping[str, Any] = field(default_factory=dict)
-    think: bool | None = None
-    reasoning_effort: str | None = None
+    think: Think = None
     template_args: Mapping[str, Any] = field(default_factory=dict)
     parse_special: bool = False
 
@@ -58,14 +59,12 @@ class Job:
     #: The one tool that must be called.
     tool_name: str | None = None
     parallel_tool_calls: bool = True
-    think: bool | None = None
-    #: "none" switches thinking off. Any other switches it on, and goes to the template.
-    reasoning_effort: str | None = None
+    think: Think = None
     template_args: Json | None = None
     continue_final_message: bool = False
 
     #: For texts.
-    parse_special: bool | None = None
+    parse_special: bool = False
 
     @property
     def size(self) -> int:
@@ -74,9 +73,13 @@ class Job:
     async def start(self, index: int, served: Served) -> Generation:
         """Queue one of the replies. Those to one prompt take successive seeds."""
         which, repeat = divmod(index, self.n)
-        params = self._params(served.defaults)
-        if repeat and params.seed is not None:
-            params = replace(params, seed=(params.seed + repeat) % 2**64)
+        options = {**served.defaults.sampling, **self.sampling}
+        if options.get("seed") is not None:
+            options["seed"] = (options["seed"] + repeat) % 2**64
+        if options.get("json_schema") is None:
+            params = SamplingParams(**options)
+        else:  # It copies the schema.
+            params = await asyncio.to_thread(SamplingParams, **options)
         return await self._generate(which, params, served)
 
     async def check(self, which: int, served: Served) -> None:
@@ -93,9 +96,6 @@ class Job:
             self.prompts[which], params, prediction=self.prediction, **options
         )
 
-    def _params(self, defaults: Defaults) -> SamplingParams:
-        return SamplingParams(**{**defaults.sampling, **self.sampling})
-
     @cached_property
     def _call_options(self) -> Json:
         if self.tool_name is None:
@@ -110,8 +110,7 @@ class Job:
     def _prompt_options(self, which: int, defaults: Defaults) -> Json:
         prompt = self.prompts[which]
         if isinstance(prompt, str):
-            special = defaults.parse_special if self.parse_special is None else self.parse_special
-            return {"parse_special": special}
+            return {"parse_special": self.parse_special}
         if not prompt or not isinstance(prompt[0], Mapping):
             return {}
         return self._template_options(defaults) | {
@@ -121,16 +120,8 @@ class Job:
 
     def _template_options(self, defaults: Defaults) -> Json:
         """Whatever a request says about thinking comes before all that the server says."""
-        think, arguments = None, {}
-        for source in (defaults, self):
-            own, effort = source.template_args or {}, source.reasoning_effort
-            if effort not in (None, "none"):
-                think, arguments["reasoning_effort"] = True, effort
-            if switches := [own[name] for name in _SWITCHES if isinstance(own.get(name), bool)]:
-                think = switches[0]
-            if source.think is not None or effort == "none":
-                think = bool(source.think) and effort != "none"
-            if think is not None:
-                arguments.pop("thinking", None)
-            arguments |= own
-        return {"think": think, "template_args": arguments or None}
+        own = self.template_args or {}
+        if self.think is None and _SWITCHES.isdisjoint(own):
+            return {"think": defaults.think, "template_args": {**defaults.template_args, **own}}
+        others = {name: value for name, value in defaults.template_args.items() if name not in _SWITCHES}
+        return {"think": self.think, "template_args": others | own}

@@ -17,12 +17,20 @@ from monokernel.errors import MonokernelError
 from monokernel.runtime.engine import Engine
 from monokernel.runtime.params import SamplingParams
 from monokernel.runtime.server.app import ServerConfig, Service
+from monokernel.runtime.server.errors import ApiError, shutting_down
+from monokernel.runtime.server.log import log_to_stderr
 
 #: The engine's thread and the event loop each wait this long for the other's turn at the GIL. Python's
 #: default, 5 ms, is ten tokens.
 _SWITCH_SECONDS = 1e-4
 #: Longer than clients keep an idle connection, so that none sends on one that is being closed.
 _KEEP_ALIVE_SECONDS = 120
+#: A request's line and headers.
+_HEADER_BYTES = 64 << 10
+#: Connections beyond one for each reply that the server holds: idle ones, uploads and queries.
+_SPARE_CONNECTIONS = 2048
+#: How long a shutdown waits, after the drain, for clients that do not read.
+_LAST_SECONDS = 5
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -39,11 +47,14 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 def serve(engine: Engine, listener: socket.socket, config: ServerConfig) -> None:
-    """Return after SIGTERM, once the requests in progress have ended. Call it on the main thread."""
+    """Return after SIGTERM, once the requests in progress have ended. Call it on the main thread.
+
+    Raises MonokernelError if the device is lost, which only a new process can get back.
+    """
     with suppress(MonokernelError):  # Start the template's process now. A model need not have a template.
         engine.generate([{"role": "user", "content": "Hi"}], SamplingParams(max_tokens=0))
     sys.setswitchinterval(_SWITCH_SECONDS)
-    server = _Server(Service(engine, config), config.drain_seconds)
+    server = _Server(engine, config)
     gc.freeze()  # A full collection would stop every stream to walk the modules and the vocabulary.
     # After draining, uvicorn raises the signal again, and the default handler would skip all clean-up.
     signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
@@ -52,25 +63,41 @@ def serve(engine: Engine, listener: socket.socket, config: ServerConfig) -> None
     if config.api_key is None and not ip_address(host).is_loopback:
         progress.notice("Anyone who can reach this address can use the server. Set --api-key to limit that.")
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-    progress.notice(f"Serving {engine.model_name} on {engine.device} at {url}/v1")
-    server.run([listener])
+    progress.notice(f"Serving {config.alias or engine.model_name} on {engine.device} at {url}/v1")
+    with log_to_stderr():
+        server.run([listener])
+    if (stats := engine.stats()).lost:
+        raise MonokernelError(f"The server stopped because its device is lost. {stats.fault}")
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, service: Service, drain_seconds: float) -> None:
-        config = uvicorn.Config(
-            service.app,
+    def __init__(self, engine: Engine, config: ServerConfig) -> None:
+        self._engine, self._drain_seconds = engine, config.drain_seconds
+        self._service = Service(engine, config)
+        http = uvicorn.Config(
+            self._service.app,
+            http="h11",  # httptools has no limit on headers.
+            h11_max_incomplete_event_size=_HEADER_BYTES,
+            limit_concurrency=config.max_replies + _SPARE_CONNECTIONS,
             lifespan="off",
             ws="none",
+            log_config=None,
             log_level="warning",
             access_log=False,
             proxy_headers=False,
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=int(drain_seconds) + 5,  # For clients that do not read.
+            timeout_graceful_shutdown=int(config.drain_seconds) + _LAST_SECONDS,
         )
-        super().__init__(config)
-        self._service, self._drain_seconds = service, drain_seconds
+        super().__init__(http)
+
+    async def on_tick(self, counter: int) -> bool:
+        """uvicorn asks ten times a second whether to shut down."""
+        if (fault := self._service.health.check()) is not None and self._engine.stats().lost:
+            self._service.abandon_all(ApiError(503, fault, code="device_fault"))
+            self.config.timeout_graceful_shutdown = _LAST_SECONDS
+            return True
+        return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        asyncio.get_running_loop().call_later(self._drain_seconds, self._service.abandon_all)
+        asyncio.get_running_loop().call_later(self._drain_seconds, self._service.abandon_all, shutting_down())
         await super().shutdown(sockets)

@@ -7,12 +7,11 @@ import math
 from collections.abc import Coroutine
 from time import perf_counter
 
-from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Receive, Send
 
 from monokernel.errors import MonokernelError
 from monokernel.runtime.server.choice import Choice
-from monokernel.runtime.server.errors import ApiError
+from monokernel.runtime.server.errors import ApiError, disconnected
 from monokernel.runtime.server.job import Served
 from monokernel.runtime.server.metrics import Metrics
 from monokernel.runtime.server.protocol import Protocol
@@ -24,8 +23,8 @@ _STREAM_HEADERS = [
 ]
 #: The body for more tokens than this is written on a thread. With log-probabilities each is many objects.
 _FEW_TOKENS = 32
-#: Events are sent when so many bytes of them have gathered, if not before.
-_PIECE_BYTES = 32 << 10
+#: Other requests get a turn after each so many bytes of a response.
+_PIECE_BYTES = 64 << 10
 
 
 class GenerationResponse:
@@ -54,10 +53,10 @@ class GenerationResponse:
 
     def abandon(self, why: ApiError) -> None:
         if self.unfinished:
-            self.failure = self.failure or why
+            self.failure = self.failure or why.copy()
             self._cancel()
 
-    async def run(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def run(self, receive: Receive, send: Send) -> None:
         """Raises ApiError if it fails before the response has begun."""
         tasks = [asyncio.create_task(self._watch(receive))]
         try:
@@ -70,7 +69,7 @@ class GenerationResponse:
             await asyncio.gather(*collectors)
             if self.failure:
                 raise self.failure
-            await Response(await self._whole(), media_type="application/json")(scope, receive, send)
+            await send_json(await self._whole(), send)
         finally:
             for task in tasks:
                 task.cancel()
@@ -112,7 +111,7 @@ class GenerationResponse:
     async def _watch(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
-        self.abandon(ApiError(499, "The client has disconnected."))
+        self.abandon(disconnected())
 
     async def _collect(self, choice: Choice) -> None:
         try:
@@ -124,8 +123,7 @@ class GenerationResponse:
             if choice.cut_short:
                 self.abandon(ApiError(503, "The engine cancelled the reply. Send the request again."))
         except Exception as error:
-            fault = self._served.engine.stats().fault is not None
-            self.abandon(ApiError(503 if fault else 500, str(error), code="device_fault" if fault else None))
+            self.abandon(ApiError.failed(error, self._served.engine.stats().fault))
         finally:
             self.unfinished -= 1
             self._news.set()
@@ -155,3 +153,14 @@ class GenerationResponse:
         while self.unfinished:  # Cancelled replies keep their slots until they are waited for.
             await self._news.wait()
             self._news.clear()
+
+
+async def send_json(body: bytes, send: Send) -> None:
+    """In pieces, since the HTTP server copies what it is given."""
+    headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
+    await send({"type": "http.response.start", "status": 200, "headers": headers})
+    for start in range(0, len(body), _PIECE_BYTES):
+        if start:
+            await asyncio.sleep(0)
+        end = start + _PIECE_BYTES
+        await send({"type": "http.response.body", "body": body[start:end], "more_body": end < len(body)})

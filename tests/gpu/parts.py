@@ -30,7 +30,7 @@ NAMES = (
     "profile",
 )
 _DEVICE = ROOT / "tests" / "device"
-_SERVER_MODULES = ("httptools", "httpx", "openai", "prometheus_client", "starlette", "uvicorn")
+_SERVER_MODULES = ("h11", "httpx", "openai", "prometheus_client", "starlette", "uvicorn")
 
 
 @dataclass(frozen=True, slots=True)

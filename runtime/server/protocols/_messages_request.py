@@ -7,10 +7,11 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from monokernel.runtime.server.body import Body, Effort, Option, only
+from monokernel.runtime.server.body import Effort, Option, only
 from monokernel.runtime.server.errors import invalid
 from monokernel.runtime.server.job import Job, Json
 from monokernel.runtime.server.protocols._history import STATELESS, History, by_type, chat_tool
+from monokernel.runtime.server.protocols._sampling import Sampled
 from monokernel.runtime.validation import Strict
 
 _ONLY_TEXT = "The model reads only text."
@@ -177,7 +178,7 @@ class _Output(Strict):
     format: _Format | None = None
 
 
-class Request(Body):
+class Request(Sampled):
     thread: Annotated[Any, only(remedy=STATELESS)] = None
     compaction: Annotated[Any, only(remedy="Ask for a summary in a message.")] = None
     container: Annotated[Any, only(remedy=_NO_HOSTED_TOOLS)] = None
@@ -194,12 +195,6 @@ class Request(Body):
     #: The beta's name for `output_config.format`.
     output_format: _Format | None = None
     chat_template_kwargs: dict[Any, Any] | None = None
-    stream: bool = False
-
-    temperature: Option = None
-    top_p: Option = None
-    top_k: Option = None
-    max_tokens: Option = None
     stop_sequences: Option = None
 
     ignored = ("model", "metadata", "service_tier", "speed", "inference_geo", "cache_control")
@@ -209,6 +204,7 @@ class Request(Body):
         if choice.type == "tool" and choice.name is None:
             raise invalid("tool_choice", "tool_choice.name is missing.")
         messages, continued = self._history()
+        switch = {"enabled": True, "disabled": False}.get(self.thinking.type)
         return Job(
             prompts=[messages],
             sampling=self.sampling() | ({"json_schema": wanted.json_schema} if wanted else {}),
@@ -218,8 +214,7 @@ class Request(Body):
             tool_choice="required" if choice.type == "any" or choice.type == "tool" else choice.type,
             tool_name=choice.name if choice.type == "tool" else None,
             parallel_tool_calls=not choice.disable_parallel_tool_use,
-            think={"enabled": True, "disabled": False}.get(self.thinking.type),
-            reasoning_effort=self.output_config.effort,
+            think=False if switch is False else self.output_config.effort or switch,
             template_args=self.chat_template_kwargs,
             continue_final_message=continued,
         )

@@ -11,18 +11,19 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, Field
 
 from monokernel.runtime.completion import Chunk
-from monokernel.runtime.server.body import JOINED, Body, Option, TopCount, only
+from monokernel.runtime.server.body import JOINED, TopCount, only
 from monokernel.runtime.server.choice import Choice
 from monokernel.runtime.server.errors import ApiError, invalid
 from monokernel.runtime.server.job import Job, Json, Served
 from monokernel.runtime.server.protocol import Protocol, encode, event
+from monokernel.runtime.server.protocols._sampling import Sampled
+from monokernel.runtime.server.protocols._timings import timings
 from monokernel.runtime.validation import Strict
 
 #: Replies that one request may ask for.
 MAX_CHOICES = 128
 #: OpenAI's stand-in for the logarithm of zero, which JSON cannot spell.
 _LEAST_LOGPROB = -9999.0
-_NO_SCHEMA = "Nothing enforces JSON or a schema, so ask for it in the prompt."
 
 
 def _usage_flag(options: Json) -> Json:
@@ -36,53 +37,34 @@ class _Prediction(Strict):
     content: Annotated[str, JOINED]
 
 
-class Request(Body):
+class Request(Sampled):
     # Accepted only with the value that asks for nothing.
-    response_format: Annotated[Any, only({"type": "text"}, remedy=_NO_SCHEMA)] = None
     modalities: Annotated[Any, only(["text"], remedy="Replies are text.")] = None
+    audio: Annotated[Any, only(remedy="Replies are text.")] = None
     functions: Annotated[Any, only([], remedy="Use tools.")] = None
     function_call: Annotated[Any, only("none", remedy="Use tools.")] = None
-    echo: Annotated[Any, only(False)] = None
-    suffix: Annotated[Any, only("")] = None
+    web_search_options: Annotated[Any, only(remedy="Offer a tool that searches.")] = None
+    moderation: Annotated[Any, only()] = None
     best_of: Annotated[Any, only(1, remedy="Use n.")] = None
+    n_cmpl: Annotated[Any, only(1, remedy="Use n.")] = None
 
     #: Each API has its own name and form for it.
     input: Any
 
-    temperature: Option = None
-    top_p: Option = None
-    top_k: Option = None
-    min_p: Option = None
-    seed: Option = None
-    stop: Option = None
-    logit_bias: Option = None
-    presence_penalty: Option = None
-    frequency_penalty: Option = None
-    repeat_penalty: Option = None
-    ignore_eos: Option = None
-    repetition_penalty: Option = None
-    repeat_last_n: Option = None
-    stop_token_ids: Option = None
-    max_tokens: Option = None
-    max_completion_tokens: Option = None
     top_logprobs: TopCount = 0
     logprobs: bool = Field(False, validate_default=True)
 
     n: int = Field(1, ge=1, le=MAX_CHOICES)
-    stream: bool = False
     stream_options: Annotated[dict[Any, Any], AfterValidator(_usage_flag)] = Field(default_factory=dict)
     prediction: _Prediction | None = None
 
-    ignored = (  # For a hosted service's routing and accounts.
-        *("model", "user", "metadata", "store", "service_tier", "safety_identifier"),
-        *("prompt_cache_key", "prompt_cache_retention"),
+    ignored = (  # For a hosted service's routing, accounts and models, and for other servers' caches.
+        *("model", "user", "metadata", "store", "service_tier", "safety_identifier", "verbosity"),
+        *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "cache_prompt", "id_slot"),
     )
 
     def sampling(self) -> Json:
-        options: Json = {"logprobs": self.top_logprobs if self.logprobs else None}
-        if self.repetition_penalty is not None:  # Under this name it covers the whole context.
-            options["repeat_window"] = -1
-        return options | super().sampling()
+        return {"logprobs": self.top_logprobs if self.logprobs else None} | super().sampling()
 
     def job(self, prompts: list[Any], **options: Any) -> Job:
         """`options` are further fields of the job."""
@@ -111,44 +93,47 @@ class OpenAI(Protocol):
     def _logprobs(self, choice: Choice, chunk: Chunk) -> Json: ...
 
     def whole(self, choices: list[Choice]) -> bytes:
-        entries = [
-            _framed(choice, self._entry(choice, choice.take()) | _finish(choice)) for choice in choices
-        ]
-        return encode(self._head | {"choices": entries, "usage": self._usage(choices)})
+        """Each choice is encoded alone, since the last steps of encoding keep the GIL."""
+        entries = b",".join(
+            encode(_framed(choice.index, self._entry(choice, choice.take()) | _finish(choice)))
+            for choice in choices
+        )
+        return b"".join([encode(self._head | self._totals(choices))[:-1], b',"choices":[', entries, b"]}"])
 
     def progress(self, choice: Choice) -> bytes:
         chunk = choice.take()
         news = chunk.text or chunk.reasoning or chunk.tool_calls or chunk.logprobs
-        return self._event(choice, self._entry(choice, chunk)) if news else b""
+        return self._event(choice.index, self._entry(choice, chunk)) if news else b""
 
     def ending(self, choice: Choice) -> bytes:
-        return self._event(choice, self._content(choice, Chunk("", [])) | _finish(choice))
+        entry = _framed(choice.index, self._content(choice, Chunk("", [])) | _finish(choice))
+        times = {} if "usage" in self._head else {"timings": timings(choice)}  # They go in the last event.
+        return event(self._head | {"choices": [entry]} | times)
 
     def closing(self, choices: list[Choice], failure: ApiError | None) -> bytes:
         if failure:
             return event(failure.body)
-        usage = {"choices": [], "usage": self._usage(choices)}
-        return (event(self._head | usage) if "usage" in self._head else b"") + b"data: [DONE]\n\n"
+        totals = event(self._head | {"choices": []} | self._totals(choices)) if "usage" in self._head else b""
+        return totals + b"data: [DONE]\n\n"
 
-    def _event(self, choice: Choice, entry: Json) -> bytes:
-        return event(self._head | {"choices": [_framed(choice, entry)]})
+    def _event(self, index: int, entry: Json) -> bytes:
+        return event(self._head | {"choices": [_framed(index, entry)]})
 
     def _entry(self, choice: Choice, chunk: Chunk) -> Json:
         scores = {} if self.job.sampling["logprobs"] is None else {"logprobs": self._logprobs(choice, chunk)}
         return self._content(choice, chunk) | scores
 
-    def _scored_tokens(self, chunk: Chunk) -> list[Json]:
-        return [
-            self._token(entry.token, entry.logprob)
-            | {"top_logprobs": [self._token(*top) for top in entry.top]}
-            for entry in chunk.logprobs or ()
-        ]
+    def _bytes(self, token: int) -> bytes:
+        """A model may have more logits than tokens."""
+        tokenizer = self._served.engine.tokenizer
+        return tokenizer.token_bytes(token, special=True) if token < len(tokenizer) else b""
 
-    def _token(self, token: int, logprob: float) -> Json:
+    def _spelled(self, token: int) -> str:
         """A token that is part of a character is spelled with escapes, so that no two look alike."""
-        data = self._served.engine.tokenizer.token_bytes(token, special=True)
-        text = data.decode(errors="backslashreplace")
-        return {"token": text, "logprob": max(logprob, _LEAST_LOGPROB), "bytes": list(data)}
+        return self._bytes(token).decode(errors="backslashreplace")
+
+    def _totals(self, choices: list[Choice]) -> Json:
+        return {"usage": self._usage(choices), "timings": timings(choices[0])}
 
     def _usage(self, choices: list[Choice]) -> Json:
         """A prompt counts once, however many replies it has."""
@@ -162,14 +147,19 @@ class OpenAI(Protocol):
             "total_tokens": prompt + made,
             "prompt_tokens_details": {"cached_tokens": sum(first.cached_tokens for first in firsts)},
             "completion_tokens_details": {
+                "reasoning_tokens": sum(choice.reasoning_tokens for choice in choices),
                 "accepted_prediction_tokens": accepted,
                 "rejected_prediction_tokens": drafted - accepted,
             },
         }
 
 
-def _framed(choice: Choice, entry: Json) -> Json:
-    return {"index": choice.index, "logprobs": None, "finish_reason": None} | entry
+def finite(logprob: float) -> float:
+    return max(logprob, _LEAST_LOGPROB)
+
+
+def _framed(index: int, entry: Json) -> Json:
+    return {"index": index, "logprobs": None, "finish_reason": None} | entry
 
 
 def _finish(choice: Choice) -> Json:

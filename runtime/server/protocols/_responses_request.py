@@ -7,10 +7,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, FailFast, Field, PlainValidator, TypeAdapter
 
-from monokernel.runtime.server.body import Body, Effort, Option, only
+from monokernel.runtime.server.body import Effort, Option, only
 from monokernel.runtime.server.errors import invalid, unsupported
 from monokernel.runtime.server.job import Job, Json
 from monokernel.runtime.server.protocols._history import STATELESS, History, by_type, chat_tool
+from monokernel.runtime.server.protocols._sampling import Sampled
 from monokernel.runtime.validation import Strict
 
 _NO_LOGPROBS = "Ask /v1/chat/completions for log-probabilities."
@@ -150,7 +151,7 @@ def _choice(value: object) -> object:
     return (_CHOICES if isinstance(value, dict) else _MODES).validate_python(value)
 
 
-class Request(Body):
+class Request(Sampled):
     previous_response_id: Annotated[Any, only("", remedy=STATELESS)] = None
     conversation: Annotated[Any, only(remedy=STATELESS)] = None
     prompt: Annotated[Any, only(remedy="Use instructions and input.")] = None
@@ -169,10 +170,6 @@ class Request(Body):
     chat_template_kwargs: dict[Any, Any] | None = None
     include: list[str] = Field(default_factory=list, fail_fast=True)
     metadata: dict[str, str] = Field(default_factory=dict, max_length=16)
-    stream: bool = False
-
-    temperature: Option = None
-    top_p: Option = None
     max_output_tokens: Option = None
 
     ignored = (
@@ -199,7 +196,7 @@ class Request(Body):
             tool_choice="required" if named else choice,
             tool_name=choice.name if named else None,
             parallel_tool_calls=self.parallel_tool_calls,
-            reasoning_effort=self.reasoning.effort,
+            think=self.reasoning.effort,
             template_args=self.chat_template_kwargs,
         )
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+import socket
 import threading
 import time
 from contextlib import contextmanager
@@ -11,14 +12,13 @@ import gguf
 import httpx
 import numpy as np
 import openai
-import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
 from monokernel.loader.synthetic.shapes import Shape
 from monokernel.loader.synthetic.weights import random_weights
 from monokernel.loader.text.vocabulary import TokenType
-from monokernel.runtime.server.app import ServerConfig, Service
-from monokernel.runtime.server.process import listen
+from monokernel.runtime.server.app import ServerConfig
+from monokernel.runtime.server.process import _Server, listen
 from tests.cli.processes import start
 from tests.models import tiny_gguf
 
@@ -59,11 +59,10 @@ class Clients:
 @contextmanager
 def on_a_thread(engine, **limits):
     """For a test that needs its hands on the device."""
-    config = uvicorn.Config(Service(engine, ServerConfig(**limits)).app, lifespan="off", log_config=None)
-    server = uvicorn.Server(config)
+    server = _Server(engine, ServerConfig(**limits))
     with engine, listen("127.0.0.1", 0) as listener:
         clients = Clients(f"http://127.0.0.1:{listener.getsockname()[1]}")
-        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        clients.thread = thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
         try:
             yield clients
@@ -75,7 +74,7 @@ def on_a_thread(engine, **limits):
 
 @contextmanager
 def in_a_process(model, *options):
-    """`monokernel serve`, which must exit cleanly and log nothing once it has started."""
+    """`monokernel serve`, which must exit cleanly and log only about requests: `clients.log` afterwards."""
     with start("serve", "-m", model, "--port", 0, *options) as process:
         try:
             found = (re.search(rb"(http://\S+)/v1", line) for line in process.stderr)
@@ -84,9 +83,23 @@ def in_a_process(model, *options):
             yield clients
             clients.close()
             process.terminate()
-            assert (process.communicate(timeout=60), process.returncode) == ((b"", b""), 0)
+            output, log = process.communicate(timeout=60)
+            clients.log = log.decode().splitlines()
+            others = [
+                line for line in clients.log if not re.match("Refused|Ignoring|Failed.*shutting down", line)
+            ]
+            assert (output, others, process.returncode) == (b"", [], 0)
         finally:
             process.kill()
+
+
+@contextmanager
+def upload(clients, body, sent):
+    """The connection of a completion of whose body only `sent` bytes have gone out."""
+    with socket.create_connection(clients.address, timeout=60) as connection:
+        head = b"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n\r\n" % len(body)
+        connection.sendall(head + body[:sent])
+        yield connection
 
 
 def eventually(condition):

@@ -9,8 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from monokernel import Engine, SamplingParams
-from tests.runtime.scripted import ScriptedEngine
-from tests.runtime.server.harness import HELLO, TEMPLATE, TOOLS, on_a_thread
+from tests.runtime.server.harness import HELLO, TOOLS, on_a_thread
 
 CALL = '<tool_call>{"name": "now", "arguments": {"zone": "%s"}}</tool_call>'
 either_way = pytest.mark.parametrize("stream", [False, True])
@@ -24,14 +23,6 @@ def engine(tiny_model):
 @pytest.fixture(scope="module")
 def real(engine):
     with on_a_thread(engine) as clients:
-        yield clients
-
-
-@pytest.fixture(scope="module")
-def scripted(tiny_model):
-    engine = ScriptedEngine(tiny_model, chat_template="{{ mood }}{{ enable_thinking }}" + TEMPLATE)
-    with on_a_thread(engine) as clients:
-        clients.engine = engine
         yield clients
 
 
@@ -59,6 +50,8 @@ def chat(clients, stream, messages=HELLO, **fields):
         ({"frequency_penalty": -2}, {"frequency_penalty": -2}),
         ({"repetition_penalty": 0.2}, {"repeat_penalty": 0.2, "repeat_window": -1}),
         ({"max_completion_tokens": 3}, {"max_tokens": 3}),
+        ({"n_predict": 4}, {"max_tokens": 4}),
+        ({"regex": "[0-9]{12}", "ignore_eos": False}, {"regex": "[0-9]{12}", "ignore_eos": False}),
     ],
 )
 def test_a_sampling_field_gives_the_engines_reply(real, engine, fields, params):
@@ -187,10 +180,22 @@ def said(content):
     ("fields", "named"),
     [
         ({"tool_choice": "required"}, "tool_choice"),
-        ({"tool_choice": {"type": "function", "function": {"name": "now"}}}, "tool_choice"),
-        ({"response_format": {"type": "json_schema", "json_schema": {}}}, "response_format 'json_schema'"),
-        ({"response_format": {"type": "json_object"}}, "response_format 'json_object'"),
-        ({"tools": [{"function": {"name": "now", "strict": True}}]}, "strict"),
+        ({"tool_choice": "now"}, "tool_choice must be"),
+        ({"tool_choice": {"type": "function", "function": {"name": "now"}}}, "not offered"),
+        ({"tool_choice": {"type": "custom", "custom": {"name": "now"}}}, "tool_choice.type 'custom'"),
+        ({"response_format": {"type": "json_schema", "json_schema": {}}}, "json_schema.schema is missing"),
+        ({"response_format": {"type": "yaml"}}, "response_format.type 'yaml'"),
+        ({"response_format": {"type": "json_object"}, "regex": "a"}, "one constraint"),
+        ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"json_schema": {"type": "array", "uniqueItems": True}, "n": 20}, "uniqueItems"),
+        ({"regex": "("}, "regex"),
+        ({"guided_json": {}}, "Use response_format"),
+        ({"mirostat": 2}, "mirostat"),
+        ({"min_tokens": 9, "max_tokens": 8}, "min_tokens"),
+        ({"continue_final_message": True}, "has the role user"),
+        ({"add_generation_prompt": False}, "add_generation_prompt"),
+        ({"parse_special": True}, "parse_special"),
+        ({"echo": True}, "echo"),
         ({"tools": [{"type": "web_search"}]}, "web_search"),
         ({"tools": TOOLS}, "no place for tools"),
         (said([{"type": "image_url", "image_url": {"url": "data:,"}}]), "image_url"),
@@ -264,7 +269,8 @@ def test_a_body_that_is_no_request_gets_a_400(real, body):
 NAMES = st.sampled_from(
     "messages prompt role content type text tools function name arguments tool_calls tool_choice stop seed n "  # noqa: SIM905
     "logprobs top_logprobs logit_bias prediction chat_template_kwargs stream stream_options top_k "
-    "temperature response_format stop_token_ids user assistant 1".split()
+    "temperature response_format stop_token_ids user assistant 1 echo suffix regex schema "
+    "json_schema grammar min_tokens allowed_tools refusal strict parameters".split()
 )
 VALUES = st.recursive(
     st.none() | st.booleans() | st.sampled_from([-1, 0, 2, 10**400, "", "\ud800"]) | st.floats() | NAMES,

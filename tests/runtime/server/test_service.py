@@ -11,7 +11,8 @@ import openai
 import pytest
 
 from monokernel import MonokernelError
-from monokernel.runtime.server import app
+from monokernel.runtime.server import app, uploads
+from monokernel.runtime.server.errors import shutting_down
 from tests.runtime.host import HostWork
 from tests.runtime.scripted import ScriptedEngine
 from tests.runtime.server.harness import HELLO, eventually, on_a_thread
@@ -134,8 +135,8 @@ def test_a_bad_prompt_among_several_leaves_none_of_the_others_running(engine):
 
 
 def test_a_large_body_is_parsed_off_the_loop_and_gets_the_same_answers(engine, monkeypatch):
-    parse, parsing, gate = app._parse, threading.Event(), threading.Event()
-    monkeypatch.setattr(app, "_parse", lambda body: parsing.set() or (gate.wait(20) and parse(body)))
+    parse, parsing, gate = uploads.parse, threading.Event(), threading.Event()
+    monkeypatch.setattr(uploads, "parse", lambda body: parsing.set() or (gate.wait(20) and parse(body)))
     bodies = [b'{"prompt": "a"}', b'{"prompt": "a", "n": 0}', b'{"prompt": ', b"[" * 100_000]
     with on_a_thread(engine) as clients, ThreadPoolExecutor(1) as pool:
         padded = pool.map(lambda body: clients.http.post("/v1/completions", content=body.ljust(9000)), bodies)
@@ -146,7 +147,7 @@ def test_a_large_body_is_parsed_off_the_loop_and_gets_the_same_answers(engine, m
 
 def test_a_request_that_is_parsed_after_the_end_of_a_drain_gets_503(engine):
     service = app.Service(engine, app.ServerConfig())
-    service.abandon_all()
+    service.abandon_all(shutting_down())
 
     async def post():
         async with httpx.AsyncClient(transport=httpx.ASGITransport(service.app)) as client:
