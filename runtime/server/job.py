@@ -99,8 +99,9 @@ class Job:
     @cached_property
     def _call_options(self) -> Json:
         if self.tool_name is None:
-            choice = "required" if self.tool_choice == "required" else None
-            return {"tool_choice": choice, "parallel_tool_calls": self.parallel_tool_calls}
+            if self.tool_choice == "required":
+                return {"tool_choice": "required", "parallel_tool_calls": self.parallel_tool_calls}
+            return {}  # It takes no grammar to end a free reply at its first call: `Choice` does that.
         if self.tool_name not in ("auto", "none", "required"):
             return {"tool_choice": self.tool_name}
         # The engine would take this name for a mode, so it is offered the one tool.
