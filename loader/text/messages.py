@@ -19,6 +19,7 @@ EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 #: Some templates build a control token from the role, so it cannot be free text.
 ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
 RESULT_ROLES = ("tool", "function", "ipython")
+_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _CALL_KEYS = ("tool_calls", "function_call")
 _OWN_VARIABLES = ("messages", "tools", "add_generation_prompt", "bos_token", "eos_token", "unk_token")
 
@@ -79,15 +80,18 @@ def _message(message: Message, where: str) -> dict[str, Any]:
     copy["content"] = _content(message.get("content"), role, where)
     if role == "assistant" and not copy["content"] and isinstance(copy.get("refusal"), str):
         copy["content"] = copy.pop("refusal")
-    spellings = (copy.pop(key, None) for key in ("reasoning_content", "reasoning", "thinking"))
-    if reasonings := [text for text in spellings if isinstance(text, str) and text]:
-        copy["reasoning_content"] = reasonings[0]
+    if spelling := next(
+        (key for key in _REASONING_KEYS if copy.get(key) and isinstance(copy[key], str)), None
+    ):
+        copy["reasoning_content"] = copy[spelling]
     if "tool_call_id" in copy:
         copy["tool_call_id"] = str(copy["tool_call_id"])
     old_call = message.get("function_call")
     if calls := message.get("tool_calls") or (old_call and [old_call]):
         if not _is_list(calls):
             raise MonokernelError(f"The tool_calls of {where} must be a list.")
+        # Beside calls, the dialect decides whether a template may see these.
+        copy = {key: value for key, value in copy.items() if key not in _REASONING_KEYS[1:]}
         copy["tool_calls"] = [_tool_call(call, where) for call in calls]
     return copy
 

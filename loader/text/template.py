@@ -57,7 +57,7 @@ class ChatTemplate:
         self._keys = {key_character(marker) for marker in tokenizer.vocabulary.markers}
         with _explained():
             names = sandbox.variables_read(source)
-            sandbox.variables_read(self.tool_source)
+            sandbox.variables_read(self.tool_source)  # A syntax error is reported now.
         self.supports_thinking = not names.isdisjoint({"enable_thinking", "thinking", "reasoning_effort"})
 
     @classmethod
@@ -113,10 +113,10 @@ class ChatTemplate:
         mark = f"reply{secrets.token_hex(16)}"
         past: list[Message] = [] if system is None else [{"role": "system", "content": system}]
         past.append({"role": "user", "content": "."})
-        answered = messages[0]["role"] in RESULT_ROLES and "tool_calls" in reply
+        answered = messages[0]["role"] in RESULT_ROLES and reply.get("tool_calls")
         if at_calls := answered and self._tool_dialect.ends_calls:
             for message in earlier if self._tool_dialect.counts_calls else ():
-                if "tool_calls" in message or message["role"] in RESULT_ROLES:
+                if message.get("tool_calls") or message["role"] in RESULT_ROLES:
                     past.append(_outline(message, "."))
             calls = reply["tool_calls"][: 1 if self._tool_dialect.one_call else None]
             past.append(_outline({"role": "assistant", "tool_calls": calls}, mark))
@@ -215,7 +215,7 @@ class ChatTemplate:
 
 def _outline(message: Message, text: str) -> Json:
     """Calls or a result, with `text` for all but their names and ids."""
-    if "tool_calls" not in message:
+    if not message.get("tool_calls"):
         return {**message, "content": text}
     calls = [
         {"id": call.get("id"), "name": call.get("function", call)["name"], "arguments": {"key": text}}

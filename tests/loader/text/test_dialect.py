@@ -208,3 +208,15 @@ def test_a_template_may_change_a_list_of_its_own_and_starts_afresh_each_time():
         "{{ messages | map(attribute='role') | tojson }}"
     )
     assert render(source) == render(source) == '0[1, 2]["user"]'
+
+
+def test_a_plain_replys_reasoning_keeps_its_own_name_too():
+    message = said("assistant", "a", thinking="Hm")
+    assert render(each("{{ m.thinking }} {{ m.reasoning_content }}"), [message]) == "Hm Hm"
+
+
+def test_text_and_reasoning_beside_calls_are_joined_where_only_one_may_be():
+    source = each(refuse("m.content and m.thinking") + "{{ m.thinking }}{{ m.content }}" + CALLS + ";")
+    messages = [user("a"), calls(call("A"), content="Wait.", thinking="Hm")]
+    assert render(source, messages) == 'a;Hm\n\nWait.tide{"city": "A"};'
+    assert render(source, [*messages, user("b")]) == 'a;Wait.tide{"city": "A"};b;'
