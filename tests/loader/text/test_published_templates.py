@@ -186,7 +186,7 @@ def test_a_sessions_results_are_spelled_as_in_the_stateless_history(engine):
         return assert_shown(engine, [ASK, *ROUND], TOOLS)
     transcript = Transcript.empty(model, None, TOOLS, None, None).ask([ASK], None)
     for reply, answer in (ROUND, SECOND_ROUND):
-        transcript = transcript.extend([*b"</think>..."], reply).ask([answer], None)
+        transcript = transcript.extend([*b"</think>[BEGIN FINAL RESPONSE]..."], reply).ask([answer], None)
         added = engine.spell(transcript.tokens[transcript.turns[-1].start :])
         stateless = model.template.render(transcript.messages[:-1], tools=TOOLS)
         assert answer["content"] in added
@@ -194,3 +194,40 @@ def test_a_sessions_results_are_spelled_as_in_the_stateless_history(engine):
             assert added.startswith(engine.spell([engine.tokenizer.eos]))
             added = added[added.index(answer["content"]) :]
         assert stateless.endswith(added)
+
+
+#: What each model writes for a call of `tide`, up to the token that ends its reply.
+RECITALS = {
+    "google-gemma-4-31B-it": '<|tool_call>call:tide{city:<|"|>Brest<|"|>}<tool_call|><|tool_response>',
+    "openai-gpt-oss-120b": ' to=functions.tide<|channel|>commentary json<|message|>{"city": "Brest"}<|call|>',
+    "meta-llama-Llama-3.2-3B-Instruct": '{"name": "tide", "parameters": {"city": "Brest"}}<|eot_id|>',
+    "ibm-granite-granite-3.3-2B-Instruct": (
+        '<|tool_call|>[{"name": "tide", "arguments": {"city": "Brest"}}]<|end_of_text|>'
+    ),
+    "Mistral-Small-3.2-24B-Instruct-2506": '[TOOL_CALLS]tide[CALL_ID]abcDEF123[ARGS]{"city": "Brest"}</s>',
+    "HuggingFaceTB-SmolLM3-3B": (
+        '<tool_call>\n{"name": "tide", "arguments": {"city": "Brest"}}\n</tool_call><|im_end|>'
+    ),
+    "LFM2-8B-A1B": '<|tool_call_start|>[tide(city="Brest")]<|tool_call_end|><|im_end|>',
+}
+RECITALS["google-gemma-4-31B-it-interleaved"] = RECITALS["google-gemma-4-31B-it"]
+
+
+@pytest.mark.parametrize(
+    "engine",
+    [path for path in PATHS if not path or path.stem in RECITALS],
+    indirect=True,
+    ids=lambda path: path and path.stem,
+)
+def test_a_recited_call_and_its_result_give_a_session_the_whole_stateless_text(engine):
+    agent = engine.say(RECITALS[engine.name]).session(SYSTEM["content"], tools=TOOLS)
+    (made,) = agent.chat(ASK).result().tool_calls
+    engine.say("Soon.")
+    agent.chat(result("06:10", made["id"])).result()
+    in_session = engine.spell(engine.fake.seen)
+    assert_in_order(in_session, RECITALS[engine.name], "06:10")
+    stateless, _ = prompts(engine, agent.messages[:-1], TOOLS)
+    # Gemma 4 opens a reply with an empty thought, which it leaves out of the past.
+    assert in_session.replace("<|channel>thought\n<channel|>", "") == stateless.replace(
+        "<|channel>thought\n<channel|>", ""
+    )

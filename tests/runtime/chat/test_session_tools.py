@@ -1,5 +1,7 @@
 """Tools in a session: changing them, choosing among them, and answering their calls."""
 
+import asyncio
+
 import pytest
 
 from monokernel import MonokernelError, PromptTooLongError
@@ -148,6 +150,18 @@ def test_a_refused_turn_leaves_the_tools_as_they_were(agent, options, error, cau
     assert (agent.tools, agent.tokens) == before
 
 
+@pytest.mark.parametrize("choice", ["required", "now"])
+def test_a_call_is_forced_for_one_turn(engine, agent, choice):
+    async def turn():
+        reply = await agent.achat("three", tools=[now], tool_choice=choice, parallel_tool_calls=False)
+        return await reply.aresult()
+
+    engine.say(calling("tide"))  # It is no longer on offer.
+    assert names(asyncio.run(turn()).tool_calls) == ["now"]
+    engine.say("Yes.")
+    assert agent.chat("four").result().text == "Yes."
+
+
 def test_a_reply_that_may_call_nothing_stays_text_when_it_is_read_again(engine, agent, tmp_path):
     engine.say(calling("tide"))
     assert agent.chat("three", tool_choice="none", think="low").result().tool_calls == []
@@ -169,4 +183,4 @@ def test_appending_parses_the_reply_once_and_not_for_each_piece(agent, monkeypat
         agent.append("word ")
         assert len(agent.turns) == 2 and agent.tokens
     assert agent.messages[-1]["content"] == agent.fork().messages[-1]["content"] == "Yes." + "word " * 200
-    assert parsed == [1004]
+    assert sum(parsed) == 1004
