@@ -66,8 +66,9 @@ class Blockwise(Protocol):
             arguments = json.dumps(call["arguments"], ensure_ascii=False)
             events += [self._open("call", call), self._extend("call", arguments)]
         cut = ran_out(choice)
-        if not cut and all(block.kind == "reasoning" for block in self._blocks):
-            events.append(self._open("text", {}))  # Clients look for an answer, even an empty one.
+        # Clients look for an answer, even an empty one, and a history that comes back needs the turn.
+        if not self._blocks or (not cut and all(block.kind == "reasoning" for block in self._blocks)):
+            events.append(self._open("text", {}))
         return b"".join([*events, self._close(cut and not self._calls)])
 
     def _extend(self, kind: Kind, piece: str) -> bytes:

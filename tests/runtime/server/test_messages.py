@@ -194,7 +194,7 @@ def test_a_last_assistant_message_is_continued(server, stream):
         ("Six. Or", {"stop_sequences": ["!", ". O"]}, [("text", "Six")], ("stop_sequence", ". O")),
         ("zzzzzz", {"max_tokens": 3}, [("text", "zzz")], ("max_tokens", None)),
         ("<think>zzzzzz", {"max_tokens": 3}, [("thinking", "zz")], ("max_tokens", None)),
-        ("Six.", {"max_tokens": 0}, [], ("max_tokens", None)),
+        ("Six.", {"max_tokens": 0}, [("text", "")], ("max_tokens", None)),
     ],
 )
 def test_a_reply_says_why_it_ended_and_may_come_back(server, stream, reply, fields, blocks, stop):
