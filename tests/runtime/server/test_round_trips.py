@@ -29,7 +29,7 @@ class Responses:
 
 class Messages:
     path, history, limit = "/v1/messages", "messages", "max_tokens"
-    tool = {"name": "tide", "description": TIDE["description"], "input_schema": TIDE["parameters"]}
+    tool = {"input_schema": TIDE["parameters"]} | {key: TIDE[key] for key in ("name", "description")}
 
     def returned(reply):
         return [{"role": reply["role"], "content": reply["content"]}]
