@@ -173,16 +173,15 @@ _CARRIED = [each.name for each in fields(Sampling) if each.name in _BOUNDED]
 
 def _stop_strings(given: object) -> tuple[str, ...]:
     stop = () if given is None else (given,) if isinstance(given, str) else given
-    if not isinstance(stop, Sequence | set | frozenset) or not all(
-        isinstance(text, str) and text for text in stop
-    ):
-        raise MonokernelError(
-            f"stop must be a string or a list of strings, none empty, not {reprlib.repr(given)}."
-        )
-    if len(stop) > MAX_STOPS or any(len(text) > MAX_STOP_LENGTH for text in stop):
+    wrong = "stop must be a string or a list of strings, none empty"
+    if not isinstance(stop, Sequence | set | frozenset):
+        raise MonokernelError(f"{wrong}, not {reprlib.repr(given)}.")
+    if len(stop) > MAX_STOPS or any(isinstance(text, str) and len(text) > MAX_STOP_LENGTH for text in stop):
         raise MonokernelError(
             f"stop takes at most {MAX_STOPS:,} strings, each of at most {MAX_STOP_LENGTH:,} characters."
         )
+    if not all(isinstance(text, str) and text for text in stop):
+        raise MonokernelError(f"{wrong}, not {reprlib.repr(given)}.")
     return tuple(stop)
 
 

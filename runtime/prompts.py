@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import reprlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, cast
 
 import numpy as np
@@ -64,6 +65,7 @@ class Prompts:
     def __init__(self, model: Model, max_context: int) -> None:
         self._model = model
         self._max_context = max_context
+        self._vocab = model.outline.config.vocab
 
     def read(
         self, prompt: Prompt, tool_choice: object, parallel: bool
@@ -100,7 +102,7 @@ class Prompts:
         """For ids that are known to be in the vocabulary. Checking a long context takes milliseconds."""
         if not ids:
             raise MonokernelError("The prompt is empty, and the model needs at least one token to go on.")
-        self._check_size(ids, _PROMPT)
+        self._check_size(len(ids), _PROMPT)
         return ids
 
     def prediction(self, prediction: object) -> list[int]:
@@ -112,14 +114,15 @@ class Prompts:
     def checked(self, ids: object, what: str = _PROMPT) -> Sequence[int]:
         """A copy of the ids, which may be none."""
         if isinstance(ids, np.ndarray):
+            self._check_size(ids.size, what)
             ids = ids.tolist()
         if not isinstance(ids, Iterable) or isinstance(ids, str | bytes | Mapping):
             others = " `generate` also takes text or a list of messages." if what == _PROMPT else ""
             kinds = "a list of token ids" if others else "text or a list of token ids"
             raise MonokernelError(f"{what} must be {kinds}, not {reprlib.repr(ids)}.{others}")
-        tokens, vocab = list(ids), self._model.outline.config.vocab
-        self._check_size(tokens, what)
-        return checked_ids(tokens, vocab)
+        if isinstance(ids, Sized):
+            self._check_size(len(ids), what)
+        return checked_ids(self._fitting(list(islice(ids, self._max_context + 1)), what), self._vocab)
 
     def refuse_huge(self, text: object, what: str = _PROMPT) -> None:
         """Spare the caller the wait for megabytes to be tokenized when no tokenization of them could fit."""
@@ -133,9 +136,15 @@ class Prompts:
         if isinstance(messages, Sequence) and messages and isinstance(messages[-1], Mapping):
             self.refuse_huge(messages[-1].get("content"))
 
-    def _check_size(self, ids: Sequence[int], what: str) -> None:
-        if len(ids) > self._max_context:
-            raise self._too_long(what, f"{len(ids):,} tokens")
+    def _check_size(self, count: int, what: str) -> None:
+        if count > self._max_context:
+            raise self._too_long(what, f"{count:,} tokens")
+
+    def _fitting(self, start: list[int], what: str) -> list[int]:
+        """For ids whose reading was given up once there were too many."""
+        if len(start) > self._max_context:
+            raise self._too_long(what, f"at least {len(start):,} tokens")
+        return start
 
     def _too_long(self, what: str, size: str) -> PromptTooLongError:
         return PromptTooLongError(
