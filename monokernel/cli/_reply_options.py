@@ -14,15 +14,19 @@ from monokernel.cli._options import engine_arguments, engine_options, together, 
 from monokernel.cli._text import argument_text, read_text
 
 if TYPE_CHECKING:
+    from monokernel.loader.text.messages import Think
     from monokernel.runtime.engine import Engine
     from monokernel.runtime.params import SamplingParams
 
 _FROM_FILE = "Default: the model's, else"
 #: An option that has the name of a field of SamplingParams goes there, with no further word of it.
-reply_options = together(
-    engine_options,
-    click.option("--system", metavar="TEXT", help="The system message."),
+sampling_options = together(
     click.option("--think/--no-think", default=None, help="Switch reasoning, if the template has a switch."),
+    click.option(
+        "--reasoning-effort",
+        metavar="EFFORT",
+        help="none, minimal, low, medium, high, xhigh or max. With a plain switch, none is off and the rest on.",
+    ),
     click.option(
         "-n",
         "--n-predict",
@@ -32,7 +36,6 @@ reply_options = together(
         default=-1,
         help="Most tokens in a reply. Default: -1, no limit.",
     ),
-    click.option("--min-tokens", type=click.IntRange(0), help="Fewest tokens in a reply. Default: 0."),
     click.option("-s", "--seed", type=click.IntRange(-1), default=-1, help="Default: -1, a random one."),
     click.option("--temp", "temperature", type=float, help=f"0 is greedy. {_FROM_FILE} 0.8."),
     click.option("--top-k", type=int, help=f"0 is off. {_FROM_FILE} 40."),
@@ -44,6 +47,12 @@ reply_options = together(
     ),
     click.option("--presence-penalty", type=float, help="Taken once from a token that the reply holds."),
     click.option("--frequency-penalty", type=float, help="Taken for each time that the reply holds it."),
+)
+reply_options = together(
+    engine_options,
+    click.option("--system", metavar="TEXT", help="The system message."),
+    sampling_options,
+    click.option("--min-tokens", type=click.IntRange(0), help="Fewest tokens in a reply. Default: 0."),
     click.option(
         "-l", "--logit-bias", metavar="ID+N|ID-N", multiple=True, help="Shift a token's logit. Repeatable."
     ),
@@ -63,22 +72,19 @@ _FILE_OPTIONS = ("json_schema_file", "grammar_file", "chat_template_file")
 @dataclass(frozen=True, slots=True)
 class ReplyOptions:
     system: str | None
-    think: bool | None
+    think: Think
     params: SamplingParams
     engine_arguments: dict[str, Any]
 
     @classmethod
-    def of(cls, *, system: str | None, think: bool | None, **options: Any) -> ReplyOptions:
+    def of(cls, *, system: str | None, **options: Any) -> ReplyOptions:
         """Check the options' values, before any model is loaded."""
         use_one_blas_thread()
         from monokernel.runtime.params import SamplingParams
 
         constraint = _constraint({name: options.pop(name) for name in _CONSTRAINTS})
-        sampling = constraint | {
-            f.name: options.pop(f.name) for f in fields(SamplingParams) if f.name in options
-        }
+        think, sampling = think_of(options), sampling_of(options) | constraint
         arguments = engine_arguments(**options)
-        sampling |= {name: None for name in ("max_tokens", "seed") if sampling[name] == -1}
         sampling["stop"] = [argument_text("--stop", text) for text in sampling["stop"]]
         sampling["logit_bias"] = dict(map(_bias, sampling["logit_bias"]))
         return cls(system and argument_text("--system", system), think, SamplingParams(**sampling), arguments)
@@ -87,6 +93,29 @@ class ReplyOptions:
         from monokernel.runtime.engine import Engine
 
         return Engine(max_batch=1, **self.engine_arguments)
+
+
+def sampling_of(options: dict[str, Any]) -> dict[str, Any]:
+    """Take the fields of SamplingParams out of click's options."""
+    from monokernel.runtime.params import SamplingParams
+
+    sampling = {f.name: options.pop(f.name) for f in fields(SamplingParams) if f.name in options}
+    return sampling | {name: None for name in ("max_tokens", "seed") if sampling[name] == -1}
+
+
+def think_of(options: dict[str, Any]) -> Think:
+    """Take the switch and the effort out of click's options."""
+    from monokernel.loader.text.messages import EFFORTS
+
+    think: bool | None = options.pop("think")
+    effort: str | None = options.pop("reasoning_effort")
+    if effort is None:
+        return think
+    if effort not in EFFORTS:
+        raise click.UsageError(f"--reasoning-effort takes one of {', '.join(EFFORTS)}, not {effort!r}.")
+    if think == (effort == "none"):
+        raise click.UsageError(f"--{'' if think else 'no-'}think contradicts --reasoning-effort {effort}.")
+    return effort
 
 
 def _constraint(options: dict[str, str | None]) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from monokernel.cli._reply import ctrl_c_cancels, report, stream
 from monokernel.cli._reply_options import ReplyOptions, check_one_reads_stdin, reply_options
 from monokernel.cli._text import argument_text, notice_unread_stdin, read_text, write_text
 
-_TEMPLATE_OPTIONS = ("system", "think", "chat_template", "chat_template_file")
+_TEMPLATE_OPTIONS = ("system", "think", "reasoning_effort", "chat_template", "chat_template_file")
 
 
 @click.command("generate")

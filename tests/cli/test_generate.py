@@ -163,6 +163,11 @@ def test_a_template_override_sees_the_think_switch(cli_json, generate, tmp_path)
             assert cli_json(*generate, *override, switch, "--json", "x")["prompt_tokens"] == length
 
 
+def test_an_effort_reaches_the_template(cli, generate, scripted):
+    cli(*generate, "--chat-template", "{{ reasoning_effort }}", "--think", "--reasoning-effort", "low", "x")
+    assert bytes(list(scripted.seen)) == b"low"
+
+
 def test_an_unknown_pre_tokenizer_can_be_overridden(cli, refusal, generate, tmp_path):
     path = tiny_gguf(tmp_path / "m.gguf", metadata={"tokenizer.ggml.pre": "novel"})
     assert "--pre-tokenizer" in refusal(*generate, "-m", path, "hi")
@@ -177,6 +182,9 @@ def test_an_unknown_pre_tokenizer_can_be_overridden(cli, refusal, generate, tmp_
         (["-f", "."], "cannot be read"),
         (["-f", "/dev/zero"], "limit of 64 MiB"),
         (["-f", "-", "--encoding", "klingon"], "no text encoding 'klingon'"),
+        (["hi", "--reasoning-effort", "some"], "one of none, minimal"),
+        (["hi", "--no-think", "--reasoning-effort", "low"], "--no-think contradicts"),
+        (["hi", "--raw", "--reasoning-effort", "low"], "--raw"),
         (["hi", "-j", "{"], "--json-schema is not JSON"),
         (["hi", "-j", __file__], "use --json-schema-file"),
         (["hi", "-j", "null"], "must be a JSON object"),
