@@ -192,7 +192,9 @@ class Engine:
         """Open a conversation. The arguments hold for all of its turns."""
         self._check_open()
         self._prompts.refuse_huge(system, "The system text")
-        return Session(self, Transcript.empty(self._model, system, tools, think, template_args))
+        return Session(
+            self, Transcript.empty(self._model, system, tools, think, template_args, self.max_context)
+        )
 
     async def asession(
         self,

@@ -86,13 +86,13 @@ class Prompts:
         if not prompt.is_conversation:
             return self.checked(prompt.content)
         messages = cast(Messages, prompt.content)
-        self.refuse_huge_message(messages)
         return self._model.template.encode(
             messages,
             tools=offer.schemas,
             think=prompt.think,
             args=prompt.template_args,
             continue_final_message=prompt.continued,
+            room=self._max_context,
         )
 
     def of_ids(self, ids: object) -> Sequence[int]:
@@ -130,11 +130,6 @@ class Prompts:
             fewest = len(text) // max(map(len, self._model.tokenizer.vocabulary.tokens))
             if fewest > self._max_context:
                 raise self._too_long(what, f"{len(text):,} characters, and so at least {fewest:,} tokens")
-
-    def refuse_huge_message(self, messages: object) -> None:
-        """Only the last message is sure to reach the prompt: templates drop parts of earlier ones."""
-        if isinstance(messages, Sequence) and messages and isinstance(messages[-1], Mapping):
-            self.refuse_huge(messages[-1].get("content"))
 
     def _check_size(self, count: int, what: str) -> None:
         if count > self._max_context:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from monokernel.errors import MonokernelError
+from monokernel.loader.text import bulk
 from monokernel.loader.text.messages import normalise_tools
 from monokernel.runtime import checks
 
@@ -62,11 +63,9 @@ def schemas_of(tools: Any) -> list[dict[str, Any]] | None:
     """A caller's tools as JSON schemas, or None for none. Each is a schema, a function or a model."""
     if tools is None:
         return None
-    if (
-        not isinstance(tools, Sequence)
-        or isinstance(tools, str | bytes)
-        or not all(isinstance(tool, Mapping) or callable(tool) for tool in tools)
-    ):
+    if listed := isinstance(tools, Sequence) and not isinstance(tools, str | bytes):
+        bulk.check_count(len(tools), bulk.MAX_TOOLS, "tools")
+    if not listed or not all(isinstance(tool, Mapping) or callable(tool) for tool in tools):
         raise MonokernelError(
             "Tools must be a list of JSON schemas (each a dict), functions or pydantic models, "
             f"not {reprlib.repr(tools)}."

@@ -168,8 +168,9 @@ def test_a_bad_prompt_is_refused_and_the_engine_goes_on(engine, prompt, message)
 
 def test_a_huge_text_is_refused_without_being_tokenized(engine, monkeypatch):
     monkeypatch.setattr(engine.tokenizer, "encode_parts", None)
-    for prompt in ("x" * 20_000_000, [{"role": "user", "content": "x" * 20_000_000}]):
-        with pytest.raises(PromptTooLongError, match=r"20,000,000 characters.*holds 96"):
+    text, fields = "x" * 20_000_000, len("role" + "user" + "content")
+    for prompt, size in ((text, len(text)), ([{"role": "user", "content": text}], len(text) + fields)):
+        with pytest.raises(PromptTooLongError, match=f"{size:,} characters.*holds 96"):
             engine.generate(prompt)
 
 
