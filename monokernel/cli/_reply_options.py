@@ -25,7 +25,7 @@ sampling_options = together(
     click.option(
         "--reasoning-effort",
         metavar="EFFORT",
-        help="none, minimal, low, medium, high, xhigh or max. With a plain switch, none is off and the rest on.",
+        help="none, minimal, low, medium, high, xhigh or max. For a switch, only none is off.",
     ),
     click.option(
         "-n",
