@@ -43,13 +43,18 @@ def test_the_agent_runs_its_tools_recovers_from_a_bad_call_and_answers(run, tiny
     engine._start = next_reply
     days = {date.today().isoformat()}
     assert run("agents.md", 0, engine, "model", "How long is February 2030?") == "28 days.\n"
-    today, mistake, result = re.findall(r"tool: (.*?)<\|im_end\|>", engine.spell(engine.fake.seen))
+    today, mistake, result = re.findall(r"tool: (.*?)<\|im_end\|>", engine.spell(engine.fake.seen), re.S)
     assert today in days | {date.today().isoformat()}
-    assert (mistake[:17], result) == ("Error: ValueError", "28")
+    assert ("valid date" in mistake, result) == (True, "28")
+
+
+def test_the_typed_answer_is_valid_even_from_random_weights(run, tiny_model):
+    output = run("agents.md", 1, Engine(tiny_model, device="cpu"))
+    assert re.fullmatch("mood='(happy|angry)' wants_refund=(True|False)\n", output)
 
 
 def test_the_concurrent_agents_share_their_system_text(run, tiny_model):
-    output = run("agents.md", 1, Engine(tiny_model, device="cpu"))
+    output = run("agents.md", 2, Engine(tiny_model, device="cpu"))
     assert sorted(int(count) > 40 for count in re.findall(r"(\d+) of \d+ prompt", output)) == [
         False,
         True,
