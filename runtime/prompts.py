@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from monokernel.errors import MonokernelError, PromptTooLongError
 from monokernel.loader.model import Model
-from monokernel.loader.text.messages import Think
+from monokernel.loader.text.messages import Think, normalise_messages
 from monokernel.runtime import checks
 from monokernel.runtime.chat.parsers.stream import ReplyParser
 from monokernel.runtime.chat.tools import Offer
@@ -58,6 +58,11 @@ class Prompt:
         content = self.content
         return isinstance(content, list | tuple) and bool(content) and isinstance(content[0], Mapping)
 
+    @property
+    def begun(self) -> str:
+        """The text that the reply goes on from."""
+        return normalise_messages(cast(Messages, self.content)[-1:])[0]["content"] if self.continued else ""
+
 
 class Prompts:
     """Checks prompts against one model and one size of context."""
@@ -73,7 +78,9 @@ class Prompts:
         """The prompt's tokens and, for messages, the parser of their reply."""
         offer = Offer.of(prompt.tools, tool_choice, parallel)
         tokens = self.of_valid_ids(self._encode(prompt, offer))
-        return tokens, ReplyParser.after(tokens, self._model, offer) if prompt.is_conversation else None
+        if not prompt.is_conversation:
+            return tokens, None
+        return tokens, ReplyParser.after(tokens, self._model, offer, prompt.begun)
 
     def count(self, prompt: Prompt) -> int:
         """A caller counts to learn whether a prompt fits, so only what fits no context at all is refused."""

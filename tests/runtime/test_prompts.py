@@ -48,6 +48,12 @@ def test_a_last_message_is_continued_only_when_asked_to_and_the_reply_is_its_res
     assert engine.generate(BEGUN, continue_final_message=True).result().text == "2"
 
 
+def test_a_continued_think_block_goes_on_as_reasoning(engine):
+    begun = [*ASKED, {"role": "assistant", "content": [{"type": "text", "text": "<think>" + "1 " * 40}]}]
+    reply = engine.say("2</think>3").generate(begun, continue_final_message=True).result()
+    assert (reply.reasoning, reply.text) == ("2", "3")
+
+
 @pytest.mark.parametrize(
     ("prompt", "options"),
     [
