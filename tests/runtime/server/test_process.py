@@ -2,7 +2,10 @@
 
 import json
 import random
+import re
+import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -13,16 +16,33 @@ from click.testing import CliRunner
 from monokernel import Engine, SamplingParams
 from monokernel.cli.main import main
 from monokernel.runtime.server.process import listen
-from tests.runtime.server.harness import agent_gguf, converse, eventually, in_a_process
+from tests.cli.processes import ROOT
+from tests.runtime.server.harness import Clients, agent_gguf, converse, eventually, in_a_process, upload
 
 ENDLESS = {"max_tokens": 1_000_000, "extra_body": {"ignore_eos": True}}
 
 
 def test_the_official_client_completes_a_conversation_with_a_tool_result(tmp_path):
-    with in_a_process(agent_gguf(tmp_path / "agent.gguf"), "--device", "cpu") as clients:
+    options = "--device", "cpu", "--alias", "mine", "--cors-origin", "http://Localhost:1/", "-n", 9
+    with in_a_process(agent_gguf(tmp_path / "agent.gguf"), *options, "--parse-special") as clients:
         assert clients.address[0] == "127.0.0.1"
         converse(clients, stream=False)
         converse(clients, stream=True)
+
+        body = {"prompt": "<|im_start|>", "ignore_eos": True, "novel": 1}
+        response = clients.http.post("/v1/completions", json=body, headers={"origin": "http://localhost:1"})
+        usage = response.json()["usage"]
+        assert (response.json()["model"], usage["prompt_tokens"], usage["completion_tokens"]) == (
+            "mine",
+            1,
+            9,
+        )
+        assert response.headers["access-control-allow-origin"] == "http://localhost:1"
+        clients.http.post("/v1/completions", json={})
+    assert clients.log == [
+        "Ignoring the unknown request field 'novel'.",
+        "Refused POST /v1/completions from 127.0.0.1: 400 prompt is missing.",
+    ]
 
 
 def test_32_clients_with_random_disconnects_get_the_right_replies_and_leak_nothing(tiny_model):
@@ -83,6 +103,75 @@ def test_sigterm_finishes_what_runs_refuses_newcomers_and_ends_what_outlasts_the
         with pytest.raises(httpx.ConnectError):
             clients.http.get("/health")
         assert clients.process.wait(60) == 0
+
+
+@pytest.mark.slow
+def test_sigterm_lets_an_upload_finish_and_gives_503_to_one_that_outlasts_the_drain(tiny_model):
+    body = b'{"prompt": "a", "max_tokens": 1}'
+    with in_a_process(tiny_model, "--device", "cpu", "--drain", 3) as clients:
+        with upload(clients, body, sent=5) as quick, upload(clients, body, sent=5) as slow:
+            clients.http.get("/health")
+            clients.process.terminate()
+            time.sleep(0.5)
+            quick.sendall(body[5:])
+            assert quick.makefile("rb").read().startswith(b"HTTP/1.1 200")
+            head, _, answer = slow.makefile("rb").read().partition(b"\r\n\r\n")
+        assert head.startswith(b"HTTP/1.1 503") and "shutting down" in json.loads(answer)["error"]["message"]
+        assert clients.process.wait(60) == 0
+
+
+@pytest.mark.slow
+def test_a_log_that_nobody_reads_stops_no_request(tiny_model):
+    with in_a_process(tiny_model, "--device", "cpu") as clients:
+        assert {clients.http.get("/" + "x" * 500).status_code for _ in range(1500)} == {404}
+
+
+LOSING = """
+import sys
+from unittest.mock import patch
+from monokernel import MonokernelError
+from monokernel.cli.main import main
+from tests.runtime.fakes import ChecksumDevice
+
+def trap():
+    device.lost = True
+    raise MonokernelError("An illegal address.")
+
+device = ChecksumDevice()
+device.before_step = trap
+with patch("monokernel.runtime.engine.open_device", lambda *_: device):
+    main(["serve", "-m", sys.argv[1], "--port", "0", "-c", "128"])
+"""
+
+
+@pytest.mark.slow
+def test_a_lost_device_is_logged_and_ends_the_process_with_an_error(tiny_model):
+    command = [sys.executable, "-c", LOSING, tiny_model]
+    with subprocess.Popen(command, cwd=ROOT, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            url = next(filter(None, (re.search(r"(http://\S+)/v1", line) for line in process.stderr)))[1]
+            with pytest.raises(openai.InternalServerError, match="illegal address"):
+                Clients(url).chat()
+            assert process.wait(60) == 1
+            log = process.stderr.read()
+        finally:
+            process.kill()
+    assert log.startswith("Device fault: An illegal address.") and "Traceback" not in log
+    assert "Error: The server stopped because its device is lost" in log
+
+
+@pytest.mark.parametrize(
+    ("option", "value", "cause"),
+    [
+        ("--top-p", "2", "top_p must be"),
+        ("--cors-origin", "localhost:3000", "an origin such as"),
+        ("--chat-template-kwargs", "[]", "a JSON object"),
+        ("--chat-template-kwargs", '{"tools": 1}', "cannot set tools"),
+    ],
+)
+def test_a_bad_default_is_refused_before_any_model_is_loaded(option, value, cause):
+    result = CliRunner().invoke(main, ["serve", "-m", "absent.gguf", "--port", "0", option, value])
+    assert result.exit_code and cause in result.stderr
 
 
 def test_a_port_in_use_is_named_before_any_model_is_loaded():
