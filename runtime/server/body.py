@@ -9,7 +9,6 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import (
     AfterValidator,
     BeforeValidator,
-    FailFast,
     Field,
     TypeAdapter,
     ValidationError,
@@ -130,14 +129,18 @@ class _Part(Strict):
 def _joined(content: Any) -> Any:
     if not isinstance(content, list):
         return content
-    parts = [
-        {"text": part.get("refusal")} if isinstance(part, dict) and part.get("type") == "refusal" else part
-        for part in content
-    ]
-    return "\n".join(part.text for part in _PARTS.validate_python(parts))
+    bulk.check_count(len(content), bulk.MAX_MESSAGES, "parts in a message")
+    return "\n".join(_text(part, index) for index, part in enumerate(content))
 
 
-_PARTS: TypeAdapter[list[_Part]] = TypeAdapter(Annotated[list[_Part], FailFast()])
+def _text(part: Any, index: int) -> str:
+    """One at a time, since pydantic keeps the GIL for all of a list."""
+    if isinstance(part, dict) and part.get("type") == "refusal":
+        part = {"text": part.get("refusal")}
+    return _BY_INDEX.validate_python({index: part})[index].text
+
+
+_BY_INDEX = TypeAdapter(dict[int, _Part])
 #: Makes one string of a list of text parts, with a line break between each two.
 JOINED = BeforeValidator(_joined)
 _OPTION = AfterValidator(_option)

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 from starlette.requests import ClientDisconnect, Request
 
+from monokernel.errors import PromptTooLongError
 from monokernel.runtime.server.errors import ApiError, disconnected, invalid
 from monokernel.runtime.server.job import Json
 
@@ -23,8 +24,10 @@ _BODIES, _LEAST_BUDGET = 10, 160 << 20
 _VALUE_BYTES = 32
 #: The longest wait for more of a body.
 _STALL_SECONDS = 60.0
-#: In one body: JSON values, lists and objects among them, and a run that the parser cannot pause in.
-_MOST_VALUES, _MOST_CONTAINERS, _MOST_IN_A_ROW = 2_000_000, 500_000, 200_000
+#: In one body. All values but numbers, with the names of fields, are "others"; containers are among those.
+_MOST_VALUES, _MOST_OTHERS, _MOST_CONTAINERS = 1_200_000, 400_000, 100_000
+#: So much of a body is looked through in one go.
+_PIECE_BYTES = 256 << 10
 #: Outside strings, `u` is in null and true, and `s` in false.
 _NOT_MARKS = bytes(set(range(256)) - set(b'"[},us'))
 
@@ -122,21 +125,23 @@ def parse(body: bytearray) -> Json:
 
 
 def _count_values(body: bytearray) -> int:
-    """By the punctuation outside strings."""
-    unescaped = body.replace(b"\\\\", b"__").replace(b'\\"', b"__")
-    marks = np.frombuffer(unescaped.translate(None, _NOT_MARKS), np.uint8)
-    marks = marks[~np.logical_xor.accumulate(marks == ord('"'))]  # Of a string, its last quote is left.
-    commas = int(np.count_nonzero(marks == ord(",")))
-    marks = marks[marks != ord(",")]
-    containers = int(np.count_nonzero(marks == ord("[")) + np.count_nonzero(marks == ord("}")))
-    _check(commas + containers, _MOST_VALUES, "JSON values")
-    _check(containers, _MOST_CONTAINERS, "lists and objects")
-    ends = np.flatnonzero(marks == ord("}"))
-    run = int(np.diff(ends, prepend=-1, append=len(marks)).max()) - 1
-    _check(run, _MOST_IN_A_ROW, "strings, lists and flags in a row")
+    """By the punctuation outside strings. Raises PromptTooLongError past a limit."""
+    counts, in_string, escape = np.zeros(128, np.int64), False, b""
+    for start in range(0, len(body), _PIECE_BYTES):
+        piece = (escape + body[start : start + _PIECE_BYTES]).replace(b"\\\\", b"__").replace(b'\\"', b"__")
+        escape = b"\\" if piece.endswith(b"\\") else b""
+        if len(marks := np.frombuffer(piece.translate(None, _NOT_MARKS), np.uint8)):
+            inside = np.logical_xor.accumulate(marks == ord('"')) ^ in_string
+            counts += np.bincount(marks[~inside], minlength=128)  # Of a string, its last quote is left.
+            in_string = bool(inside[-1])
+    commas, containers = int(counts[ord(",")]), int(counts[ord("[")] + counts[ord("}")])
+    for count, limit, what in (
+        (containers, _MOST_CONTAINERS, "lists and objects"),
+        (int(counts.sum()) - commas, _MOST_OTHERS, "names and values that are not numbers"),
+        (commas + containers, _MOST_VALUES, "JSON values"),
+    ):
+        if count > limit:
+            raise PromptTooLongError(
+                f"The request has {count:,} {what}, and the limit is {limit:,}. Shorten it."
+            )
     return commas + containers
-
-
-def _check(count: int, limit: int, what: str) -> None:
-    if count > limit:
-        raise ApiError(413, f"The body holds {count:,} {what}, and the limit is {limit:,}. Shorten it.")

@@ -5,6 +5,7 @@ import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from unittest.mock import patch
 
 import openai
 import pytest
@@ -54,25 +55,19 @@ def test_more_messages_than_could_fit_are_refused_before_any_is_read(scripted):
 
 
 @pytest.mark.parametrize(
-    ("item", "count", "cause"),
-    [
-        (b"1", 2_000_000, "2,000,000"),
-        (b"{}", 500_000, "500,000"),
-        (b'""', 200_000, "200,000"),
-        (b"null", 200_000, "200,000"),
-    ],
+    ("item", "limit"), [(b"1", 1_200_000), (b"{}", 100_000), (b'""', 400_000), (b"null", 400_000)]
 )
-def test_a_body_of_too_many_values_is_refused_unparsed(scripted, item, count, cause):
-    response = scripted.http.post(
-        "/v1/completions", content=b'{"x": [' + b",".join([item] * count) + b"]} no JSON"
-    )
-    assert response.status_code == 413 and f"the limit is {cause}" in response.json()["error"]["message"]
+def test_a_body_of_too_many_values_is_refused_unparsed(scripted, item, limit):
+    body = b'{"x": [' + b",".join([item] * limit) + b"]} is no JSON"
+    error = scripted.http.post("/v1/completions", content=body).json()["error"]
+    assert error["code"] == "context_length_exceeded" and f"the limit is {limit:,}." in error["message"]
 
 
 @settings(max_examples=60)
-@given(st.lists(st.text(alphabet='\\"[]{},us é'), min_size=1))
-def test_punctuation_in_strings_is_not_counted(texts):
-    assert uploads._count_values(bytearray(json.dumps(texts).encode())) == len(texts)
+@given(st.lists(st.text(alphabet='\\"[]{},us é'), min_size=1), st.integers(1, 9))
+def test_punctuation_in_strings_is_not_counted_wherever_a_piece_ends(texts, piece):
+    with patch.object(uploads, "_PIECE_BYTES", piece):
+        assert uploads._count_values(bytearray(json.dumps(texts).encode())) == len(texts)
 
 
 def test_a_large_body_is_read_as_a_small_one_is():
