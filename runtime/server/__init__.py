@@ -1,1 +1,1 @@
-"""The HTTP server. It uses only the public `Engine`."""
+"""The HTTP server."""

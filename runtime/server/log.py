@@ -38,7 +38,7 @@ def log_to_stderr() -> Iterator[None]:
     handler = _Backlog()
     writer = threading.Thread(target=handler.write, name="monokernel log", daemon=True)
     writer.start()
-    for logger in (loggers := (LOG, logging.getLogger("uvicorn"))):
+    for logger in (loggers := [logging.getLogger(name) for name in ("monokernel", "uvicorn")]):
         logger.addHandler(handler)
     try:
         yield

@@ -26,7 +26,8 @@ HELLO = [{"role": "user", "content": "Hello"}]
 TOOLS = [{"type": "function", "function": {"name": "now", "description": "The time", "parameters": {}}}]
 TEMPLATE = (
     "{{ tools | tojson if tools }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}"
-    "{% for call in m.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}"
+    '{% for call in m.tool_calls %}<tool_call>{"name": "{{ call.function.name }}", '
+    '"arguments": {{ call.function.arguments | tojson }}}</tool_call>{% endfor %}'
     "<|im_end|>{% endfor %}<|im_start|>assistant{{ ':' if messages[-1].role == 'tool' else '!' }}"
 )
 
