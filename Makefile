@@ -25,7 +25,7 @@ run: $(VENV)/.has-base
 test: $(VENV)/.has-test
 	$(MAKE) -j2 --output-sync=target test-host test-device SELECT='-m "not slow and not more_builds"'
 
-test-full: $(VENV)/.has-test $(VENV)/.has-oracles
+test-full: $(VENV)/.has-test $(VENV)/.has-oracles $(VENV)/.has-clients
 	$(MAKE) -j2 --output-sync=target test-host test-device
 
 test-host:
