@@ -307,7 +307,13 @@ class Engine:
         if (grammar := grammar_of(params, parser, self.tokenizer)) is None:
             return Reply
         matcher = self._lexicon.matcher(grammar)
-        self._device.prepare_guides()
+        try:
+            if not self.stats().lost:
+                self._device.prepare_guides()
+        except MonokernelError:
+            self._runner.probe()
+            if not self.stats().lost:  # Otherwise the reply fails like any other, with word to restart.
+                raise
         return partial(GuidedReply, matcher, self.config.vocab)
 
     def _start(self, reply: Reply) -> Generation:

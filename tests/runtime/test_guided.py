@@ -145,7 +145,22 @@ def test_ctrl_c_inside_llguidance_is_still_ctrl_c(engine, monkeypatch):
         raise KeyboardInterrupt
 
     reply = engine.generate("Hi", SamplingParams(regex="[01]{2} is forced [01]"))
-    monkeypatch.setattr(engine.tokenizer, "encode_rest", interrupt)
+    monkeypatch.setattr(engine.tokenizer, "encode_exactly", interrupt)
     with pytest.raises(KeyboardInterrupt):
         reply.result()
     assert reply.result().finish_reason == "cancelled" and engine.stats().running == 0
+
+
+def test_a_device_that_is_lost_as_guides_are_prepared_says_to_restart(tiny_model):
+    def fault():
+        raise MonokernelError("The driver failed.")
+
+    with ScriptedEngine(tiny_model) as engine:
+        engine.fake.prepare_guides = fault
+        with pytest.raises(MonokernelError, match=r"^The driver failed\.$"):
+            engine.generate("Hi", SamplingParams(regex="[01]"))
+        engine.fake.before_step, engine.fake.lost = fault, True
+        for _ in range(2):
+            reply = engine.generate("Hi", SamplingParams(regex="[01]"))
+            with pytest.raises(MonokernelError, match=r"The driver failed\. .* restart it"):
+                reply.result()
