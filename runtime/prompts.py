@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from monokernel.errors import MonokernelError, PromptTooLongError
 from monokernel.loader.model import Model
+from monokernel.loader.text import bulk
 from monokernel.loader.text.messages import Think, normalise_messages
 from monokernel.runtime import checks
 from monokernel.runtime.chat.parsers.stream import ReplyParser
@@ -132,11 +133,14 @@ class Prompts:
         return checked_ids(self._fitting(list(islice(ids, self._max_context + 1)), what), self._vocab)
 
     def refuse_huge(self, text: object, what: str = _PROMPT) -> None:
-        """Spare the caller the wait for megabytes to be tokenized when no tokenization of them could fit."""
-        if isinstance(text, str) and len(text) > 1 << 20:
+        """Spare the caller the wait for megabytes to be tokenized when they cannot fit."""
+        if not isinstance(text, str):
+            return
+        if len(text) > 1 << 20:
             fewest = len(text) // max(map(len, self._model.tokenizer.vocabulary.tokens))
             if fewest > self._max_context:
                 raise self._too_long(what, f"{len(text):,} characters, and so at least {fewest:,} tokens")
+        bulk.check_texts([text], self._max_context, self._model.tokenizer.encode, what)
 
     def _check_size(self, count: int, what: str) -> None:
         if count > self._max_context:
@@ -149,7 +153,4 @@ class Prompts:
         return start
 
     def _too_long(self, what: str, size: str) -> PromptTooLongError:
-        return PromptTooLongError(
-            f"{what} has {size}, but the context holds {self._max_context:,}. Shorten it, or raise "
-            "max_context (-c)."
-        )
+        return bulk.too_long(size, self._max_context, what)

@@ -1,8 +1,8 @@
-"""Refuse a conversation that is too large, before anything copies, renders or tokenizes it."""
+"""Refuse a conversation that is too large, before anything copies, renders or tokenizes all of it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Sized
 
 from monokernel.errors import MonokernelError, PromptTooLongError
 from monokernel.loader.text.sandbox import MAX_CHARACTERS
@@ -12,8 +12,14 @@ MAX_TOOLS = 4096
 #: The strings, numbers, lists and objects in the messages, the tools and the template's arguments together.
 MAX_VALUES = 200_000
 MAX_DEPTH = 100
-#: Less text than this is quick to tokenize, which gives the exact count for the error.
+#: Less text than this is quick to render.
 _MUCH_TEXT = 1 << 20
+#: Less than this is quick to tokenize, which gives the exact count for the error.
+_COUNTED = 1 << 17
+#: Few texts have more characters for each token, so those that fit are seldom tokenized twice.
+_CHARACTERS_PER_TOKEN = 8
+_SLICE = 4096
+_PROMPT = "The prompt"
 
 
 def check(
@@ -30,14 +36,31 @@ def check(
     check_count(total, MAX_CHARACTERS, "characters")
 
 
+def check_texts(texts: Sequence[str], room: int, encode: Callable[[str], Sized], what: str = _PROMPT) -> None:
+    """Refuse texts that are far longer than `room`, for work in proportion to `room` and not to them.
+
+    They are tokenized in slices, which bounds the work on one long word too. A cut adds a few tokens to the
+    dozens that a slice has at the least, so half of the slices' count is below that of the whole.
+    """
+    characters = sum(map(len, texts))
+    if characters <= max(_COUNTED, _CHARACTERS_PER_TOKEN * room):
+        return
+    count = 0
+    for text in texts:
+        for start in range(0, len(text), _SLICE):
+            count += len(encode(text[start : start + _SLICE]))
+            if (fewest := count // 2) > room:
+                raise too_long(f"{characters:,} characters, and so at least {fewest:,} tokens", room, what)
+
+
 def check_count(count: int, limit: int, what: str) -> None:
     if count > limit:
         raise PromptTooLongError(f"The conversation has more than {limit:,} {what}, the limit. Send fewer.")
 
 
-def too_long(size: str, room: int) -> PromptTooLongError:
+def too_long(size: str, room: int, what: str = _PROMPT) -> PromptTooLongError:
     return PromptTooLongError(
-        f"The prompt has {size}, but the context holds {room:,}. Shorten it, or raise max_context (-c)."
+        f"{what} has {size}, but the context holds {room:,}. Shorten it, or raise max_context (-c)."
     )
 
 

@@ -29,8 +29,6 @@ from monokernel.loader.text.tokenizer import Tokenizer, check_text
 from monokernel.loader.text.vocabulary import END_TEXTS
 
 _OVERRIDE = "--chat-template (chat_template= in Python)"
-#: A prompt of up to so many tokens is counted exactly, even if it does not fit.
-_COUNTED = 1 << 15
 
 
 class Options(TypedDict, total=False):
@@ -167,6 +165,8 @@ class ChatTemplate:
 
     def _ids(self, parts: list[str | int], options: Options, rest: bool = False) -> list[int]:
         """With `rest`, the parts continue a text."""
+        if (room := options.get("room")) is not None:
+            bulk.check_texts([part for part in parts if isinstance(part, str)], room, self._tokenizer.encode)
         if rest and parts and isinstance(parts[0], str):
             return self._tokenizer.encode_rest(parts[0]) + self._tokenizer.encode_parts(parts[1:])
         return self._tokenizer.encode_parts(parts)

@@ -332,7 +332,7 @@ class Session:
     def _appended(self, before: Transcript, content: str | TokenIds) -> Transcript:
         prompts, tokenizer = self._engine._prompts, self._engine.tokenizer
         if isinstance(content, str):
-            prompts.refuse_huge(content)
+            prompts.refuse_huge(content, "What is appended")
             first = not before.tokens and before.system is None and not before.tools
             content = tokenizer.encode_prompt(content) if first else tokenizer.encode_rest(content)
         after = before.extend(prompts.checked(content, "What is appended"))

@@ -77,6 +77,21 @@ def test_the_count_is_the_length_that_the_device_is_given_in_either_form(engine,
     assert (count, *asyncio.run(awaited())) == (len(seen(engine, prompt, **options)),) * 3
 
 
+@pytest.mark.parametrize(
+    ("what", "give"),
+    [
+        ("The prompt", lambda engine, text: engine.generate(text)),
+        ("The prompt", lambda engine, text: engine.session().chat(text)),
+        ("The prediction", lambda engine, text: engine.generate("Q", prediction=text)),
+        ("The system text", lambda engine, text: engine.session(text)),
+        ("What is appended", lambda engine, text: engine.session().append(text)),
+    ],
+)
+def test_a_text_far_past_the_context_is_refused_from_its_start(engine, what, give):
+    with pytest.raises(PromptTooLongError, match=f"{what} has 500,000 characters, and so at least 2,048 "):
+        give(engine, "#" * 500_000)
+
+
 def test_a_prompt_is_counted_though_it_does_not_fit(engine):
     assert [engine.count_tokens(prompt) for prompt in ("", "1" * 300, [1] * 300)] == [0, 300, 300]
     with pytest.raises(PromptTooLongError):

@@ -6,7 +6,7 @@ from monokernel.loader.text import template as template_module
 from monokernel.loader.text.template import ChatTemplate
 from tests.loader.text.test_dialect import CALLS, SAY, calls, each, said
 from tests.loader.text.test_template import user
-from tests.loader.text.test_tokenizer import TINY
+from tests.loader.text.test_tokenizer import TINY, bpe, published
 
 TEXT = "x" * 2_000_000
 TOOL = {"function": {"name": "now", "parameters": {"enum": list(range(100))}}}
@@ -36,6 +36,24 @@ def test_bulk_is_refused_before_it_is_copied(template, monkeypatch, messages, op
     monkeypatch.delattr(template_module, "normalise_messages")
     with pytest.raises(PromptTooLongError, match=cause):
         template.encode(messages, room=8192, **options)
+
+
+@pytest.mark.parametrize("text", ["word " * 200_000, "w" * 1_000_000], ids=["words", "one word"])
+@pytest.mark.parametrize("role", ["user", "assistant"])
+def test_only_the_start_of_what_cannot_fit_is_tokenized(monkeypatch, text, role):
+    tokenizer, read = published("llama-spm"), []
+    ids = tokenizer._recent.ids
+    monkeypatch.setattr(tokenizer._recent, "ids", lambda text: read.append(len(text)) or ids(text))
+    with pytest.raises(PromptTooLongError, match=r"at least .* tokens, but the context holds 2,048"):
+        ChatTemplate(each(SAY), tokenizer).encode([said(role, text), user("a")], room=2048)
+    assert 0 < sum(read) < 30_000
+
+
+def test_a_long_text_of_long_tokens_that_just_fits_is_not_refused():
+    tokenizer = bpe(merges=[f"{'-' * 2**n} {'-' * 2**n}" for n in range(7)])
+    # Each slice but the first starts inside a token of 128 dashes.
+    messages = [user("a" + "-" * 128 * 2000)]
+    assert len(ChatTemplate("{{ messages[0].content }}", tokenizer).encode(messages, room=2001)) == 2001
 
 
 def test_too_many_tools_are_refused(template):
