@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import os
 import threading
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass
@@ -63,6 +63,24 @@ class _Replying:
         return self.prompt.extend(self.reply.tokens[self.reply.prompt_tokens :], message)
 
 
+@dataclass(eq=False, repr=False)
+class _Appended:
+    """A session's state after `append`. The pieces are joined at the next read, so each is copied once."""
+
+    before: Transcript | _Appended
+    ids: Sequence[int]
+    #: Of all the session's tokens.
+    length: int
+
+    @cached_property
+    def after(self) -> Transcript:
+        pieces, state = [self.ids], self.before
+        while isinstance(state, _Appended):
+            pieces.append(state.ids)
+            state = state.before
+        return state.extend([token for piece in reversed(pieces) for token in piece])
+
+
 class Session:
     """A growing sequence of tokens, of which only the new ones are prefilled. `Engine.session` makes one.
 
@@ -77,7 +95,7 @@ class Session:
     def __init__(self, engine: Engine, transcript: Transcript) -> None:
         self._engine = engine
         #: Replaced whole, so that reading it needs no lock.
-        self._state: Transcript | _Replying = transcript
+        self._state: Transcript | _Replying | _Appended = transcript
         self._changing = threading.Lock()
         self._closed = False
 
@@ -140,13 +158,15 @@ class Session:
 
     def append(self, content: str | TokenIds) -> None:
         """Add token ids, or plain text, with no template. After a turn they lengthen its reply."""
-        with self._change() as before:
-            self._state = self._appended(before, content)
+        with self._alone():
+            self._state = self._appended(content)
 
     async def aappend(self, content: str | TokenIds) -> None:
         """As `append`, but it tokenizes on a thread."""
         with self._alone():
-            self._state = await self._on_thread(self._appended, content)
+            state = await asyncio.to_thread(self._appended, content)
+            self._check_open()
+            self._state = state
 
     def generate(
         self, params: SamplingParams | None = None, *, prediction: str | TokenIds | None = None
@@ -248,6 +268,8 @@ class Session:
         state = self._state
         if isinstance(state, Transcript):
             return state, False
+        if isinstance(state, _Appended):
+            return state.after, False
         if state.reply.cancelled:
             self._engine._runner.wait(state.reply)  # Within a step.
         return (state.after, False) if state.reply.done else (state.before, True)
@@ -293,8 +315,8 @@ class Session:
         self._state = state
         return generation
 
-    def _check_fits(self, before: Transcript, after: Transcript) -> None:
-        had, has, room = len(before.tokens), len(after.tokens), self._engine.max_context
+    def _check_fits(self, had: int, has: int) -> None:
+        room = self._engine.max_context
         if has > max(room, had):
             remedy = "Compact or rewind it, send less," if had else "Send less,"
             raise PromptTooLongError(
@@ -313,7 +335,7 @@ class Session:
         room, think = self._engine.max_context, before.think if asked.think is None else asked.think
         past = before if asked.tools is None else before.with_tools(offer.schemas or [], room)
         prompt = past.ask(messages, think, offer.choice != "none", room)
-        self._check_fits(before, prompt)
+        self._check_fits(len(before.tokens), len(prompt.tokens))
         return _Replying(before, prompt, self._reply(prompt, params, prompt.parser(offer), prediction))
 
     def _replying(self, before: Transcript, params: SamplingParams | None, prediction: object) -> _Replying:
@@ -329,15 +351,24 @@ class Session:
         tokens = self._engine._prompts.of_valid_ids(prompt.tokens)
         return self._engine._reply_to(tokens, params, parser, prediction)
 
-    def _appended(self, before: Transcript, content: str | TokenIds) -> Transcript:
+    def _appended(self, content: str | TokenIds) -> Transcript | _Appended:
+        self._check_open()
+        state = self._state
+        before = state if isinstance(state, _Appended) and "after" not in vars(state) else self._idle()
+        had = before.length if isinstance(before, _Appended) else len(before.tokens)
+        empty = before if isinstance(before, Transcript) and not had else None
         prompts, tokenizer = self._engine._prompts, self._engine.tokenizer
         if isinstance(content, str):
             prompts.refuse_huge(content, "What is appended")
-            first = not before.tokens and before.system is None and not before.tools
+            first = empty and empty.system is None and not empty.tools
             content = tokenizer.encode_prompt(content) if first else tokenizer.encode_rest(content)
-        after = before.extend(prompts.checked(content, "What is appended"))
-        self._check_fits(before, after)
-        return after
+        ids = prompts.checked(content, "What is appended")
+        if empty:  # The system text and the tools come first, so only the transcript knows the length.
+            after = empty.extend(ids)
+            self._check_fits(0, len(after.tokens))
+            return after
+        self._check_fits(had, had + len(ids))
+        return _Appended(before, ids, had + len(ids)) if ids else before
 
     def _summary_reply(self, plan: Compaction, params: SamplingParams | None) -> Reply:
         params = plan.default_params() if params is None else params
@@ -349,5 +380,5 @@ class Session:
     def _compacted(self, before: Transcript, plan: Compaction, summary: Any) -> Transcript:
         self._engine._prompts.refuse_huge(summary, "The summary")
         after = before.rebuilt(plan.kept, summary or None)
-        self._check_fits(before, after)
+        self._check_fits(len(before.tokens), len(after.tokens))
         return after

@@ -7,6 +7,7 @@ import pytest
 from monokernel import MonokernelError, PromptTooLongError
 from monokernel.loader.model import load_model
 from monokernel.runtime.chat.parsers.stream import ReplyParser
+from monokernel.runtime.chat.transcript import Transcript
 from tests.runtime.scripted import ScriptedEngine
 
 #: As Gemma 4's and gpt-oss's do, it shows a result only beside its call, and under that call's name.
@@ -184,3 +185,15 @@ def test_appending_parses_the_reply_once_and_not_for_each_piece(agent, monkeypat
         assert len(agent.turns) == 2 and agent.tokens
     assert agent.messages[-1]["content"] == agent.fork().messages[-1]["content"] == "Yes." + "word " * 200
     assert sum(parsed) == 1004
+
+
+def test_appended_pieces_are_joined_once_and_a_refused_one_changes_nothing(engine, agent, monkeypatch):
+    before, joined, extend = agent.tokens, [], Transcript.extend
+    monkeypatch.setattr(Transcript, "extend", lambda *given: joined.append(given) or extend(*given))
+    pieces = [[n % 256] for n in range(engine.max_context - len(before))]
+    for piece in pieces:
+        agent.append(piece)
+    with pytest.raises(PromptTooLongError, match="from 2,048 to 2,049 tokens"):
+        agent.append("!")
+    assert agent.tokens == agent.fork().tokens == before + [token for (token,) in pieces]
+    assert len(joined) == 1
