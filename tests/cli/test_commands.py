@@ -145,6 +145,13 @@ def test_compile_builds_the_wide_kernel(cli_json, tiny_model, tmp_path):
     assert b"wgmma.mma_async" in (tmp_path / "k").read_bytes()
 
 
+@pytest.mark.slow
+def test_compile_builds_the_guided_kernel(cli_json, tiny_model):
+    free, guided = (cli_json("compile", "-m", tiny_model, "--json", *flag) for flag in ([], ["--guided"]))
+    assert guided["cubin_bytes"] > free["cubin_bytes"]
+    assert (guided["rows"], guided["spill_bytes"]) == (8, 0)
+
+
 def test_compile_builds_the_kernel_for_the_kv_type_asked_for(refusal, tiny_model, monkeypatch):
     def refuse(plan, rows):
         raise MonokernelError(f"asked for {plan.kv_type} in {rows} rows")
@@ -156,6 +163,7 @@ def test_compile_builds_the_kernel_for_the_kv_type_asked_for(refusal, tiny_model
 def test_compile_refuses_an_unknown_architecture_and_overwriting_the_model(refusal, tiny_model):
     assert "sm_75, sm_80" in refusal("compile", "-m", tiny_model, "--arch", "sm_61")
     assert "needs sm_90" in refusal("compile", "-m", tiny_model, "--arch", "sm_80", "--wide", "wgmma")
+    assert "not go with --wide" in refusal("compile", "-m", tiny_model, "--guided", "--wide", "mma")
     assert "the model itself" in refusal("compile", "-m", tiny_model, "-o", tiny_model)
 
 
