@@ -19,6 +19,8 @@ _COUNTED = 1 << 17
 #: Few texts have more characters for each token, so those that fit are seldom tokenized twice.
 _CHARACTERS_PER_TOKEN = 8
 _SLICE = 4096
+#: A word is tokenized in one call, which for a longer one is slow and holds up other threads.
+_LONG_WORD = 1 << 16
 _PROMPT = "The prompt"
 
 
@@ -43,7 +45,9 @@ def check_texts(texts: Sequence[str], room: int, encode: Callable[[str], Sized],
     dozens that a slice has at the least, so half of the slices' count is below that of the whole.
     """
     characters = sum(map(len, texts))
-    if characters <= max(_COUNTED, _CHARACTERS_PER_TOKEN * room):
+    if characters <= _COUNTED:
+        return
+    if characters <= _CHARACTERS_PER_TOKEN * room and not any(map(_has_long_word, texts)):
         return
     count = 0
     for text in texts:
@@ -84,6 +88,11 @@ def characters_in(*values: object) -> int:
     raise MonokernelError(
         f"Messages, tools and template_args must hold only what JSON can, nested at most {MAX_DEPTH} deep."
     )
+
+
+def _has_long_word(text: str) -> bool:
+    starts = range(0, len(text) - _LONG_WORD, _LONG_WORD)
+    return any(text.find(" ", start, start + _LONG_WORD) < 0 for start in starts)
 
 
 def _droppable(message: object) -> int:

@@ -49,6 +49,11 @@ def test_only_the_start_of_what_cannot_fit_is_tokenized(monkeypatch, text, role)
     assert 0 < sum(read) < 30_000
 
 
+def test_one_long_word_is_not_tokenized_whole_even_for_a_large_context():
+    with pytest.raises(PromptTooLongError, match="1,000,000 characters, and so at least 133,120 tokens"):
+        bulk.check_texts(["#" * 1_000_000], 131_072, TINY.encode)
+
+
 def test_a_long_text_of_long_tokens_that_just_fits_is_not_refused():
     tokenizer = bpe(merges=[f"{'-' * 2**n} {'-' * 2**n}" for n in range(7)])
     # Each slice but the first starts inside a token of 128 dashes.
