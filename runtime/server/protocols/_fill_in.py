@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from monokernel.errors import PromptTooLongError
+from monokernel.loader.text import bulk
 from monokernel.loader.text.tokenizer import check_text
 from monokernel.runtime.engine import Engine
 from monokernel.runtime.server.errors import unsupported
@@ -37,7 +38,10 @@ class FillInPrompt:
         room, kept = self._context - reply - len(head) - len(tail), []
         for name, text in reversed(files):
             title: list[Part] = ["\n\n--- snippet ---\n\n"] if separator is None else [separator, f"{name}\n"]
-            ids = self._ids([*title, text])
+            try:
+                ids = self._ids([*title, text])
+            except PromptTooLongError:
+                break
             if (room := room - len(ids)) < 0:
                 break
             kept.append(ids)
@@ -53,8 +57,9 @@ class FillInPrompt:
         return ids
 
     def _ids(self, parts: Sequence[Part]) -> list[int]:
-        """They are cut short somewhere past the size of the context."""
-        for part in parts:
-            if isinstance(part, str):
-                check_text(part)
+        """Raises PromptTooLongError for what is far longer than the context."""
+        texts = [part for part in parts if isinstance(part, str)]
+        for text in texts:
+            check_text(text)
+        bulk.check_texts(texts, self._context, self._tokenizer.encode)
         return self._tokenizer.encode_parts(parts)

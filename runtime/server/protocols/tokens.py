@@ -8,6 +8,8 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
+from monokernel.errors import PromptTooLongError
+from monokernel.loader.text import bulk
 from monokernel.loader.text.tokenizer import check_text
 from monokernel.runtime.params import MAX_CONTEXT
 from monokernel.runtime.server.body import Body, only
@@ -40,10 +42,15 @@ class Tokenize(Query):
     def _tokens(self) -> list[Any]:
         request, tokenizer = self._request, self._tokenizer
         check_text(request.content)
+        too_long = invalid("content", f"content has more than {MAX_CONTEXT:,} tokens. Send it in parts.")
+        try:
+            bulk.check_texts([request.content], MAX_CONTEXT, tokenizer.encode)
+        except PromptTooLongError:
+            raise too_long from None
         parts = tokenizer.split_markers(request.content) if request.parse_special else [request.content]
         ids = tokenizer.encode_parts(parts)
         if len(ids) > MAX_CONTEXT:
-            raise invalid("content", f"content has more than {MAX_CONTEXT:,} tokens. Send it in parts.")
+            raise too_long
         if request.add_special:
             ids = tokenizer.with_bos(ids)
         if not request.with_pieces:

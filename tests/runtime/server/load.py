@@ -150,6 +150,7 @@ SERVED = {
     "ignored names": (TEXT, 1, lambda: {"prompt": "a"} | {f"x{index}": "" for index in range(199_000)}),
     "escapes": (TEXT, 1, lambda: {"prompt": "a", "x": '\\"' * 4_000_000}),
     "pieces": ("/tokenize", 1, lambda: {"content": "one two " * 100_000, "with_pieces": True}),
+    "counted word": (f"{MESSAGES}/count_tokens", 1, lambda: {"messages": history(1, "ab" * 500_000)}),
     "spelled ids": ("/detokenize", 1, lambda: {"tokens": [97] * 1_000_000}),
 }
 REFUSED = {
@@ -167,6 +168,7 @@ REFUSED = {
     "one word": (CHAT, 1, lambda: {"messages": [*history(1, "ab" * 5_000_000), said("Hi"), *HELLO]}),
     "shorter word": (CHAT, 1, lambda: {"messages": history(1, "ab" * 500_000)}),
     "tools": (CHAT, 1, lambda: {"messages": HELLO, "tools": tools(4000)}),
+    "tokenized word": ("/tokenize", 1, lambda: {"content": "ab" * 4_000_000}),
     "ids": (TEXT, 1, lambda: {"prompt": [97] * 1_190_000}),
     "text": (TEXT, 1, lambda: {"prompt": "word " * 3_000_000}),
     "biases": (TEXT, 1, lambda: {"prompt": "a", "logit_bias": dict.fromkeys(range(190_000), 1)}),

@@ -106,6 +106,20 @@ def test_infill_lays_out_other_files_and_leaves_out_the_first_that_do_not_fit(co
     ]
 
 
+def test_a_huge_text_around_a_gap_is_never_tokenized_whole(coder, monkeypatch):
+    tokenizer, sizes, huge = coder.engine.say("x").tokenizer, [], "ab" * 100_000
+    encode = tokenizer._encode_stretch
+    monkeypatch.setattr(tokenizer, "_encode_stretch", lambda text: sizes.append(len(text)) or encode(text))
+    reply = post(coder, "/infill", **GAP, input_extra=[{"text": huge}, {"text": "B"}])
+    assert reply["truncated"] and "tmp\nB" in shown(coder)
+    for reply in (
+        post(coder, "/infill", input_prefix=huge, input_suffix=""),
+        post(coder, "/v1/completions", prompt="a", suffix=huge),
+    ):
+        assert reply["error"]["code"] == "context_length_exceeded"
+    assert sum(sizes) < 20_000
+
+
 def test_a_streamed_infill_ends_with_an_event_that_says_stop(coder):
     coder.engine.say("x,_y")
     text = coder.http.post("/infill", json=GAP | {"stream": True, "n_predict": 3}).text
