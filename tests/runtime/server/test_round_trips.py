@@ -1,15 +1,35 @@
-"""What Responses and Messages return is accepted when it comes back, under every published template."""
+"""What each API returns is accepted when it comes back, under every published template."""
 
 import pytest
+from openai.types.chat import ChatCompletion
 
 from monokernel import SamplingParams
-from tests.loader.text.test_published_templates import NO_TOOLS, PATHS, TIDE, engine_with
+from tests.loader.text.test_published_templates import NO_TOOLS, PATHS, TIDE, TOOLS, engine_with
 from tests.runtime.server.harness import on_a_thread
 from tests.runtime.server.reciter import call
 
 pytestmark = pytest.mark.slow
 
 ASK = {"role": "user", "content": "When is high water?"}
+
+
+class Chat:
+    path, history, limit = "/v1/chat/completions", "messages", "max_tokens"
+    tool = TOOLS[0]
+
+    def returned(reply):
+        return [reply["choices"][0]["message"]]
+
+    def results(reply):
+        calls = reply["choices"][0]["message"].get("tool_calls", ())
+        return [{"role": "tool", "tool_call_id": c["id"], "content": f"0{i}:10"} for i, c in enumerate(calls)]
+
+
+class DumpedChat(Chat):
+    """As the client's `model_dump` spells a message, with a null for each absent field."""
+
+    def returned(reply):
+        return [ChatCompletion.model_validate(reply).choices[0].message.model_dump()]
 
 
 class Responses:
@@ -52,7 +72,7 @@ def server(request, tmp_path_factory):
         yield clients
 
 
-@pytest.mark.parametrize("api", [Responses, Messages])
+@pytest.mark.parametrize("api", [Chat, DumpedChat, Responses, Messages])
 def test_replies_come_back(server, api):
     def send(reply, history, limit=400, **fields):
         # Some prompts open a think block.
