@@ -13,7 +13,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import pairwise
 from pathlib import Path
-from statistics import median
 from typing import NamedTuple
 from unittest.mock import patch
 
@@ -98,7 +97,7 @@ def beside_a_stream(server, path, copies, fields):
     body = json.dumps(fields()).encode()
 
     def listen_to_stream():
-        asked = {"prompt": "a", "max_tokens": -1, "stream": True}
+        asked = {"prompt": "a", "max_tokens": -1, "ignore_eos": True, "stream": True}
         with server.http.stream("POST", TEXT, json=asked) as response:
             for _ in response.iter_raw():
                 arrivals.append((time.perf_counter(), cpu_time(server.pid)))
@@ -180,7 +179,7 @@ REFUSED = {
 @click.command(help=__doc__)
 @click.option("-m", "--model", default="synthetic:tiny", help="Whose tokenizer to use.")
 @click.option("--chat-template-file", type=click.File())
-@click.option("--repeats", default=3, help="Each time is the median of so many.")
+@click.option("--repeats", default=3, help="Each time is the longest of so many.")
 @click.argument("names", nargs=-1, type=click.Choice([*SERVED, *REFUSED]))
 def main(model, chat_template_file, repeats, names):
     with stand_in(model, chat_template_file.read() if chat_template_file else TEMPLATE) as server:
@@ -189,7 +188,7 @@ def main(model, chat_template_file, repeats, names):
             if name in names or not names:
                 statuses, *times = zip(*(beside_a_stream(server, *case) for _ in range(repeats)), strict=True)
                 seen = ",".join(map(str, sorted(set().union(*statuses))))
-                print(f"{name:20}{seen:>8}", *(f"{median(column):9.3f}" for column in times), flush=True)
+                print(f"{name:20}{seen:>8}", *(f"{max(column):9.3f}" for column in times), flush=True)
 
 
 if __name__ == "__main__":
