@@ -53,7 +53,10 @@ class Blockwise(Protocol):
         (choice,) = choices
         self.progress(choice)
         self.ending(choice)
-        return encode(self._result(choice))
+        return self._encode(self._result(choice))
+
+    def _encode(self, result: Json) -> bytes:
+        return encode(result)
 
     def progress(self, choice: Choice) -> bytes:
         chunk = choice.take()

@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any
 
-from pydantic import PlainValidator, TypeAdapter
-from pydantic_core import PydanticCustomError
+from pydantic import PlainValidator
+from pydantic_core import PydanticCustomError, PydanticKnownError
 
 from monokernel.loader.text import bulk
 from monokernel.runtime.server.job import Json
 from monokernel.runtime.validation import Strict
 
 STATELESS = "The server stores nothing, so send the whole conversation."
-#: A message with one part is two items.
+#: A message with one part, or with a string for its content, is two items.
 MAX_ITEMS = 2 * bulk.MAX_MESSAGES
 #: The fields that may hold further items.
 _HOLDERS = ("input", "messages", "system", "tools", "content", "output", "summary", "source")
-_OBJECT: TypeAdapter[Json] = TypeAdapter(dict[Any, Any])
 
 
 @dataclass(slots=True)
@@ -80,7 +78,9 @@ def by_type(kinds: dict[str | None, type[Strict]], remedy: str) -> PlainValidato
     """Reads an object as the kind that its `type` names. None is for an object that has no `type`."""
 
     def read(value: object) -> Strict:
-        kind = _OBJECT.validate_python(value, strict=True).get("type")
+        if not isinstance(value, dict):
+            raise PydanticKnownError("dict_type")
+        kind = value.get("type")
         if not isinstance(kind, str | None) or kind not in kinds:
             raise PydanticCustomError("unsupported", remedy)
         return kinds[kind].model_validate(value)
@@ -90,10 +90,12 @@ def by_type(kinds: dict[str | None, type[Strict]], remedy: str) -> PlainValidato
 
 def check_items(body: Json) -> None:
     """Refuse a request with too many items, before each is checked."""
+    if isinstance(tools := body.get("tools"), list):
+        bulk.check_count(len(tools), bulk.MAX_TOOLS, "tools")
     objects, count = [body], 0
     while objects:
         for value in map(objects.pop().get, _HOLDERS):
-            if isinstance(value, dict):
+            if isinstance(value, dict | str):
                 value = [value]
             if isinstance(value, list):
                 count += len(value)

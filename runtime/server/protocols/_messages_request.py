@@ -233,4 +233,4 @@ class Request(Sampled):
             messages.pop()
         if not messages:
             raise invalid("messages", "messages must hold some content.")
-        return messages, messages[-1]["role"] == "assistant"
+        return messages, messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]

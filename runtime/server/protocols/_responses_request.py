@@ -37,6 +37,7 @@ def _joined(content: object) -> object:
 
 
 _Content = Annotated[str, BeforeValidator(_joined)]
+_Label = Annotated[str, Field(max_length=512)]
 
 
 class _Message(Strict):
@@ -147,6 +148,12 @@ def _items(value: object) -> object:
     return [{"role": "user", "content": value}] if isinstance(value, str) else value
 
 
+def _few_labels(value: object) -> object:
+    if isinstance(value, dict) and (len(value) > 16 or any(len(key) > 64 for key in value)):
+        raise invalid("metadata", "metadata may have 16 keys, each of at most 64 characters.")
+    return value
+
+
 def _choice(value: object) -> object:
     return (_CHOICES if isinstance(value, dict) else _MODES).validate_python(value)
 
@@ -169,7 +176,7 @@ class Request(Sampled):
     reasoning: _ReasoningOptions = _ReasoningOptions()
     chat_template_kwargs: dict[Any, Any] | None = None
     include: list[str] = Field(default_factory=list, fail_fast=True)
-    metadata: dict[str, str] = Field(default_factory=dict, max_length=16)
+    metadata: Annotated[dict[str, _Label], BeforeValidator(_few_labels)] = Field(default_factory=dict)
     max_output_tokens: Option = None
 
     ignored = (

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import json
 import secrets
 import time
 from itertools import count
 
+from monokernel.loader.text import bulk
 from monokernel.runtime.server.choice import Choice
 from monokernel.runtime.server.errors import ApiError
 from monokernel.runtime.server.job import Json, Served
-from monokernel.runtime.server.protocol import Query, event
+from monokernel.runtime.server.protocol import Query, encode, event
 from monokernel.runtime.server.protocols._blocks import Block, Blockwise, ran_out
 from monokernel.runtime.server.protocols._history import check_items
 from monokernel.runtime.server.protocols._responses_request import Request
@@ -17,6 +19,8 @@ from monokernel.runtime.server.protocols._responses_request import Request
 _ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
 #: What the events call the text of each kind of block.
 _TEXT_NAMES = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
+#: The characters in the settings that a response repeats.
+_MAX_REPEATED = 4 << 20
 
 
 class Responses(Blockwise):
@@ -36,23 +40,31 @@ class Responses(Blockwise):
             "error": None,
             "incomplete_details": None,
             "usage": None,
-        } | request.echo()
+        }
+        self._settings = _members(request.echo())
 
     def opening(self, choice: Choice) -> bytes:
         response = self._response("in_progress")
-        return b"".join(self._event(name, response=response) for name in ("created", "in_progress"))
+        return b"".join(self._news(name, response) for name in ("created", "in_progress"))
 
     def closing(self, choices: list[Choice], failure: ApiError | None) -> bytes:
         if not failure:
             response = self._result(choices[0])
-            return self._event(response["status"], response=response)
+            return self._news(response["status"], response)
         if self._blocks and self._blocks[-1].status == "in_progress":
             self._blocks[-1].status = "incomplete"
         # The event's type has the fields at the top, but the openai package raises only for a nested error.
         fields = {"code": failure.code, "message": failure.message, "param": failure.param} | failure.body
         error = event({"type": "error", "sequence_number": next(self._numbers)} | fields, "error")
         response = self._response("failed") | {"error": {"code": "server_error", "message": failure.message}}
-        return error + self._event("failed", response=response)
+        return error + self._news("failed", response)
+
+    def _encode(self, result: Json) -> bytes:
+        return b"%b,%b}" % (encode(result)[:-1], self._settings)
+
+    def _news(self, name: str, response: Json) -> bytes:
+        """An event that holds the whole response."""
+        return b'%b,"response":%b}\n\n' % (self._event(name).removesuffix(b"}\n\n"), self._encode(response))
 
     def _result(self, choice: Choice) -> Json:
         assert choice.completion
@@ -124,6 +136,13 @@ class InputTokens(Query):
 
     async def answer(self) -> Json:
         return {"object": "response.input_tokens", "input_tokens": await self._job.count_tokens(self._served)}
+
+
+def _members(settings: Json) -> bytes:
+    """The JSON between the braces. It is made once for a whole stream, in pieces that free the GIL."""
+    characters = bulk.characters_in(settings)  # The engine never sees tools that are hidden.
+    bulk.check_count(characters, _MAX_REPEATED, "characters in its instructions, tools and format")
+    return "".join(json.JSONEncoder(separators=(",", ":")).iterencode(settings))[1:-1].encode()
 
 
 def _part(block: Block) -> Json:

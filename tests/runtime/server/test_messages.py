@@ -185,6 +185,15 @@ def test_a_last_assistant_message_is_continued(server, stream):
     assert server.engine.prompt == "<|im_start|>user\nTide?<|im_end|>\n<|im_start|>assistant\n"
 
 
+def test_a_history_that_ends_in_a_call_is_counted_with_a_new_turn(server):
+    asking = respond(server, call("tide", port="Brest"), tools=TOOLS).to_dict()["content"]
+    fields = {"messages": [ASK, {"role": "assistant", "content": asking}], "tools": TOOLS}
+    counted = server.http.post("/v1/messages/count_tokens", json=fields).json()
+    respond(server, "Six.", **fields)
+    assert server.engine.prompt.endswith("</tool_call><|im_end|>\n<|im_start|>assistant\n")
+    assert counted == {"input_tokens": len(server.engine.fake.seen)}
+
+
 @BOTH_WAYS
 @pytest.mark.parametrize(
     ("reply", "fields", "blocks", "stop"),

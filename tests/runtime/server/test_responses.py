@@ -293,6 +293,14 @@ def message(*parts):
             "uniqueItems",
         ),
         ({"reasoning": {"effort": "much"}}, "reasoning.effort"),
+        ({"metadata": dict.fromkeys("abcdefghijklmnopq", "")}, "16 keys"),
+        ({"metadata": {"a" * 65: ""}}, "64 characters"),
+        ({"metadata": {"a": "b" * 513}}, "512"),
+        ({"tools": [0] * 4097}, "4,096 tools"),
+        (
+            {"tools": [TOOLS[0] | {"description": "z" * (4 << 20)}], "tool_choice": "none"},
+            "4,194,304 characters",
+        ),
         ({"max_output_tokens": "9"}, "max_output_tokens"),
     ],
 )
@@ -302,7 +310,9 @@ def test_a_refusal_names_its_cause(server, fields, cause):
 
 
 @pytest.mark.parametrize(
-    "bulk", ["z" * CONTEXT, [0] * 40_001, message(*[0] * 40_000)], ids=["text", "items", "parts"]
+    "bulk",
+    ["z" * CONTEXT, [0] * 40_001, message(*[0] * 40_000), [{"content": ""}] * 20_001],
+    ids=["text", "items", "parts", "strings"],
 )
 def test_what_cannot_fit_is_refused_before_its_items_are_checked(server, bulk):
     assert post(server, input=bulk).json()["error"]["code"] == "context_length_exceeded"
