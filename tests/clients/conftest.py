@@ -3,6 +3,7 @@
 import socket
 
 import pytest
+from huggingface_hub import constants
 
 from monokernel.loader.model import DEFAULT_MODEL
 from tests.loader.oracles import on_hub, shared
@@ -21,6 +22,15 @@ QUIET = {
     "PYDANTIC_AI_NO_VERSION_CHECK": "1",
     "no_proxy": "127.0.0.1",
 }
+
+
+@pytest.fixture(scope="package", autouse=True)
+def _quiet():
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in QUIET.items():
+            patch.setenv(name, value)
+        patch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)  # It has read its variable already.
+        yield
 
 
 @pytest.fixture(scope="package")
@@ -53,8 +63,6 @@ def point_at(monkeypatch):
             return guarded
 
         host, port = address
-        for name, value in QUIET.items():
-            monkeypatch.setenv(name, value)
         for vendor, path in [("OPENAI", "/v1"), ("ANTHROPIC", "")]:
             monkeypatch.setenv(f"{vendor}_BASE_URL", f"http://{host}:{port}{path}")
             monkeypatch.setenv(f"{vendor}_API_KEY", "unused")

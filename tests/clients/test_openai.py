@@ -8,6 +8,7 @@ from tests.clients.jobs import (
     CALL,
     CAPITAL,
     CITY_JSON,
+    FUNCTION,
     PARIS,
     RESULT,
     TIDE,
@@ -109,6 +110,14 @@ def test_responses(answers):
         assert "Paris" in client.responses.create(model="local", input=CAPITAL).output_text
         parsed = client.responses.parse(model="local", input=CAPITAL, text_format=City).output_parsed
     assert parsed.name == "Paris"
+
+
+def test_a_forced_call_in_responses(answers):
+    answers(CALL)
+    with openai.OpenAI() as client:
+        tools, choice = [{"type": "function"} | FUNCTION], {"type": "function", "name": "tide"}
+        (made,) = client.responses.create(model="local", input=TIDE, tools=tools, tool_choice=choice).output
+    assert made.name == "tide" and Tide.model_validate_json(made.arguments)
 
 
 def test_responses_streamed(answers):
