@@ -58,7 +58,7 @@ def _body(lark: Lark, parser: ReplyParser, answer: Rule | None) -> Rule:
     family, offer = parser.format.family, parser.offer
     forms = family.forms if offer.functions else ()
     blocks = {form: form.write(lark, offer.functions, offer.parallel) for form in forms}
-    cue = [lark.optional([family.cue])] if lark.has_token(family.cue) else []
+    cue = [lark.optional([family.cue])] if family.cue and lark.token_id(family.cue) else []
     first = [form for form in forms if not form.tag] or forms
     calls: list[list[Piece]] = [[*cue, form.tag, blocks[form]] for form in first]
     if offer.choice == "required":

@@ -14,7 +14,9 @@ from monokernel.errors import MonokernelError
 MAX_DEPTH = 50
 MAX_CHAIN = 200
 MAX_SCHEMAS = 10_000
-MAX_VALUES = 50_000
+MAX_PROPERTIES = 1_000
+#: The characters of keys, patterns and listed values, and one more for each.
+MAX_CHARACTERS = 200_000
 #: For minItems, maxItems and the like.
 MAX_COUNT = 100_000
 
@@ -22,16 +24,27 @@ _ONE = ("items", "additionalItems", "additionalProperties")
 _LISTS = ("anyOf", "oneOf", "allOf", "prefixItems", "items")
 _MAPS = ("properties", "patternProperties")
 _COUNTS = ("minItems", "maxItems", "minProperties", "maxProperties")
+_BOUNDS = {"minimum": -1, "exclusiveMinimum": -1, "maximum": 1, "exclusiveMaximum": 1}
+#: llguidance takes no bound past 63 bits, and typed languages write those of int64 and double.
+_WIDEST = 9 * 10**18
 _PLAIN = (
-    *("type", "const", "enum", "required", "minLength", "maxLength", "pattern", "format", "$ref"),
-    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
+    "type",
+    "const",
+    "enum",
+    "required",
+    "minLength",
+    "maxLength",
+    "pattern",
+    "format",
+    "multipleOf",
+    "$ref",
 )
 _UNSUPPORTED = (
     *("uniqueItems", "contains", "minContains", "maxContains", "not", "if", "propertyNames"),
     *("dependencies", "dependentRequired", "dependentSchemas", "unevaluatedItems", "unevaluatedProperties"),
     *("$dynamicRef", "$recursiveRef"),
 )
-_CONSTRAINING = frozenset([*_ONE, *_LISTS, *_MAPS, *_COUNTS, *_PLAIN, *_UNSUPPORTED])
+_CONSTRAINING = frozenset([*_ONE, *_LISTS, *_MAPS, *_COUNTS, *_BOUNDS, *_PLAIN, *_UNSUPPORTED])
 _IDLE: tuple[object, ...] = (("uniqueItems", False), ("required", []), ("propertyNames", {"type": "string"}))
 _COMBINING = ("anyOf", "oneOf", "allOf", "$ref")
 
@@ -97,7 +110,7 @@ class Rewriter:
         self._names: dict[str, str] = {}
         self._objects: list[dict[str, Any]] = []
         self._merges = False
-        self._schemas = self._values = self._chain = 0
+        self._schemas = self._characters = self._chain = 0
         #: Each `pattern`, with its place.
         self.patterns: list[tuple[str, Any]] = []
 
@@ -127,6 +140,8 @@ class Rewriter:
             if key in _LISTS and isinstance(value, list):
                 fields[key] = [self._schema(item, f"{here}/{i}", depth + 1) for i, item in enumerate(value)]
             elif key in _MAPS and isinstance(value, Mapping):
+                _limit(len(value), MAX_PROPERTIES, "too large", "properties in an object")
+                self._count([*value], 0)
                 fields[key] = {k: self._schema(item, f"{here}/{k}", depth + 1) for k, item in value.items()}
             elif key in _ONE:
                 fields[key] = self._schema(value, here, depth + 1)
@@ -134,7 +149,11 @@ class Rewriter:
                 fields[key] = self._reference(value, path)
             elif key in _COUNTS and isinstance(value, int):
                 _limit(value, MAX_COUNT, "too large", f"for {key}")
+            elif key in _BOUNDS and isinstance(value, int | float) and value * _BOUNDS[key] > _WIDEST:
+                fields[key] = _WIDEST * _BOUNDS[key]
             else:
+                if key == "required" and isinstance(value, list):
+                    _limit(len(value), MAX_PROPERTIES, "too large", "properties in an object")
                 self._count(value, depth)
         self._note(fields, path)
         self._chain -= 1
@@ -193,19 +212,19 @@ class Rewriter:
         several = isinstance(fields.get("allOf"), list) and len(fields["allOf"]) > 1
         self._merges |= several or combining > 1 or bool(combining and "properties" in fields)
         listed, required = fields.get("properties"), fields.get("required", [])
-        complete = isinstance(required, list) and all(
-            isinstance(k, str) and k in (listed or ()) for k in required
-        )
-        if listed and complete and fields.keys().isdisjoint(["patternProperties", "minProperties"]):
+        if not (listed and isinstance(listed, dict) and isinstance(required, list)):
+            return
+        complete = all(isinstance(key, str) and key in listed for key in required)
+        if complete and fields.keys().isdisjoint(["patternProperties", "minProperties"]):
             self._objects.append(fields)
 
     def _count(self, value: Any, depth: int) -> None:
-        self._values += 1
-        _limit(self._values, MAX_VALUES, "too large", "values in all")
+        self._characters += 1 + (len(value) if isinstance(value, str) else 0)
+        _limit(self._characters, MAX_CHARACTERS, "too large", "characters of keys and values")
         _limit(depth, MAX_DEPTH, "too deep", "levels")
-        for item in (
-            value.values() if isinstance(value, Mapping) else value if isinstance(value, list) else ()
-        ):
+        if isinstance(value, Mapping):
+            value = [*value, *value.values()]
+        for item in value if isinstance(value, list | tuple) else ():
             self._count(item, depth + 1)
 
 

@@ -15,7 +15,7 @@ from monokernel.errors import MonokernelError
 from monokernel.loader.text.tokenizer import Tokenizer
 from monokernel.runtime.constraints.schemas import Schema
 
-MAX_BYTES = 1 << 20
+MAX_BYTES = 500_000
 ANY = "/(?s:.*)/"
 #: As `tojson` spaces it in templates. With no choice of white space, the text between values is forced.
 _FIXED = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
@@ -87,8 +87,8 @@ class Lark:
     def json(self, schema: Schema) -> Rule:
         return self.define("%json " + json.dumps(schema.enforced() | {"x-guidance": self._spacing}))
 
-    def has_token(self, text: str) -> bool:
-        return self._tokenizer.token_id(text) is not None
+    def token_id(self, text: str) -> int | None:
+        return self._tokenizer.vocabulary.ids.get(text)
 
     def until(self, tag: str, *, tags: bool = False) -> Rule:
         """Any text, and then `tag`: as its tokens or spelled out, since a reader cannot tell those apart.

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Sequence
-
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from typing import TYPE_CHECKING
 
 from monokernel.errors import MonokernelError
 from monokernel.loader.text.tokenizer import Tokenizer
+from monokernel.runtime.constraints.faults import explained
 from monokernel.runtime.constraints.grammars import Grammar
 
-#: An error goes to whoever sent the grammar, and need not quote it back.
-_LIMITS = LLParserLimits(verbose_errors=False)
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
 
 
 class _Spellings:
@@ -40,20 +40,28 @@ class Lexicon:
         self._lock = threading.Lock()
 
     def matcher(self, grammar: str) -> LLMatcher:
-        matcher = LLMatcher(self._tokens(), grammar, log_level=0, limits=_LIMITS)
-        if matcher.is_error():
-            raise MonokernelError(f"The constraint cannot be enforced: {matcher.get_error()[:400]}")
+        from llguidance import LLMatcher, LLParserLimits
+
+        matcher = LLMatcher(self._tokens(), grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
         if isinstance(grammar, Grammar) and grammar.begun:
             begun = self._tokenizer.encode_exactly(grammar.begun, special=True)
             if matcher.validate_tokens(begun) == len(begun):
                 matcher.consume_tokens(begun)
+        if not matcher.is_stopped():  # Only a mask shows that nothing fits, or that too much is forced.
+            matcher.compute_bitmask()
+        if matcher.is_error():
+            raise MonokernelError(f"The constraint cannot be enforced: {explained(matcher.get_error())}.")
         return matcher
 
     def _tokens(self) -> LLTokenizer:
+        from llguidance import LLTokenizer, TokenizerWrapper
+
         if not self._end_tokens:
             raise MonokernelError("This model has no end token, so it could not end a constrained reply.")
         with self._lock:
             if self._built is None:
                 spellings = TokenizerWrapper(_Spellings(self._tokenizer, self._end_tokens))
-                self._built = LLTokenizer(spellings, n_vocab=self._vocab, eos_token=self._end_tokens)
+                # The library holds the GIL through each of these, so one call would stall others for longer.
+                plain = LLTokenizer(spellings, n_vocab=self._vocab, eos_token=self._end_tokens, slices=[])
+                self._built = plain.with_slices(LLTokenizer.general_slices())
             return self._built

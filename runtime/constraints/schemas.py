@@ -5,12 +5,12 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cache, lru_cache
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from monokernel.errors import MonokernelError
-from monokernel.runtime.constraints.keywords import MAX_DEPTH as MAX_DEPTH
-from monokernel.runtime.constraints.keywords import Rewriter, Unenforceable, constraining, resolve
+from monokernel.runtime.constraints.faults import fault_of
+from monokernel.runtime.constraints.keywords import MAX_DEPTH, Rewriter, Unenforceable, constraining, resolve
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
@@ -110,9 +110,9 @@ class Schema:
         rewriter = Rewriter(self.root, self.strict)
         try:
             schema = rewriter.document(self.node)
-            if fault := _fault(json.dumps(schema)):
+            if fault := _fault(schema):
                 for path, pattern in rewriter.patterns:
-                    if _fault(json.dumps({"type": "string", "pattern": pattern})):
+                    if _fault({"type": "string", "pattern": pattern}):
                         raise Unenforceable(f"the pattern at {path} is not supported: {fault}")
                 raise Unenforceable(fault)
         except Unenforceable as error:
@@ -169,17 +169,12 @@ def _types(fields: Mapping[str, Any]) -> frozenset[str]:
     return types & {*map(type_name, values)} if isinstance(values, list) else types
 
 
+def _fault(schema: dict[str, Any]) -> str:
+    return fault_of(f"start: %json {json.dumps(schema)}")
+
+
 @cache
 def _bytes() -> LLTokenizer:
     from llguidance import LLTokenizer
 
     return LLTokenizer("byte")
-
-
-@lru_cache(maxsize=256)
-def _fault(schema: str) -> str:
-    """Why llguidance refuses it, or ""."""
-    from llguidance import LLMatcher
-
-    failed, messages = LLMatcher.validate_grammar_with_warnings(LLMatcher.grammar_from_json_schema(schema))
-    return " ".join(messages[0].split())[:300] if failed else ""

@@ -13,8 +13,9 @@ from typing import Any
 from monokernel.runtime.chat.parsers.cursor import Cursor, NoCall, Reading, atoms, decode
 from monokernel.runtime.chat.parsers.parts import Call, arguments_of
 from monokernel.runtime.chat.tools import Function
+from monokernel.runtime.constraints.keywords import MAX_DEPTH
 from monokernel.runtime.constraints.lark import Lark, Piece, Rule
-from monokernel.runtime.constraints.schemas import MAX_DEPTH, Schema, type_name
+from monokernel.runtime.constraints.schemas import Schema, type_name
 
 _ANY_KEY = Rule("/[A-Za-z_][A-Za-z0-9_]{0,63}/")
 _KEY = re.compile(r"[^:=,(){}\n]*")
@@ -42,9 +43,9 @@ class Tagged:
             if not marked:
                 yield from cursor.expect(self.after_key)
             text = yield from cursor.until(*ends)
-            yield from cursor.take(closing)
+            closed = yield from cursor.take(closing)
             if self.after_key.endswith("\n"):
-                text = text.removeprefix("\n").removesuffix("\n")
+                text = text.removeprefix("\n").removesuffix("\n" if closed else "")
             schema = arguments_of(function).under(key) if function else Schema.of_answer({})
             as_json = marked or (call.held and not schema.is_text)
             call.arguments[key] = _typed(text, schema, as_json) if marked or not self.after_json_key else text

@@ -33,14 +33,16 @@ class ReplyParser:
         self._think = format.think_endings
         self._openers = [tag for tag, _ in (family.answer, family.aside) if tag]
         self._closers = [tag.strip() for _, tag in (family.answer, family.aside) if tag]
-        self._endings = tuple(ending.strip() for ending in self._think.values())
+        self._endings = [ending.strip() for ending in self._think.values()]
+        #: Closing tags that may come once too often.
+        self._strays = self._endings
         #: While a think block is open, the text that would close it.
         self.think_ending = next((end for tag, end in self._think.items() if prompt.endswith(tag)), "")
         #: Whether the reply may still open one.
-        self.may_think = not begun and not prompt.endswith(self._endings)
+        self.may_think = not begun and not prompt.endswith(tuple(self._endings))
         self._state: _State = self._opening
         self._after_tag = bool(self.think_ending)
-        self._held = self._separators = ""
+        self._held = self._tag = self._separators = ""
         self._cursor = Cursor()
         self._reading: Reading[list[ToolCall]] | None = None
         self._answered = self._thought = False
@@ -79,7 +81,7 @@ class ReplyParser:
     def _opening(self, chunk: Chunk, last: bool) -> bool:
         """At the start, and after each tag that ends something. Models repeat a tag that the prompt had."""
         start = self._held.lstrip()
-        tags = [*self._think] if self.think_ending else [*self._think, *self._openers, *self._endings]
+        tags = [*self._think] if self.think_ending else [*self._think, *self._openers, *self._strays]
         if tag := next((tag for tag in tags if start.startswith(tag)), ""):
             self.think_ending = self._think.get(tag, "")
             return self._pass_tag(start[len(tag) :], self._answer if tag in self._openers else self._opening)
@@ -130,10 +132,9 @@ class ReplyParser:
             return True
         chunk.tool_calls += calls
         self._gap = "\n" if self._answered else ""
-        if self._tag:
-            return self._pass_tag(rest, self._answer)
-        self._separators = "; \n"
-        return self._pass_tag(rest, self._untagged)
+        self._separators = "" if self._tag else "; \n"
+        self._strays = [*self._endings, "</" + self._tag[1:]] if self._tag else self._endings
+        return self._pass_tag(rest, self._opening)
 
     def _take_until(self, *tags: str, last: bool) -> tuple[str, str]:
         """Take the text before one of `tags`, or before what may become one. Also return any whole tag."""

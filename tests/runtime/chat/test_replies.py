@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from monokernel import Chunk, MonokernelError, SamplingParams
 from monokernel.loader.synthetic.shapes import Shape
 from monokernel.loader.text.vocabulary import TokenType
+from monokernel.runtime.chat.parsers.cursor import Cursor
 from monokernel.runtime.chat.parsers.reply_format import ReplyFormat
 from monokernel.runtime.chat.parsers.stream import ReplyParser
 from monokernel.runtime.chat.tools import Offer
@@ -14,6 +15,19 @@ from tests.models import tiny_gguf
 from tests.runtime.scripted import QWEN3, TOOLS, ScriptedEngine, real_template
 
 NOW = '<tool_call>{"name":"now","arguments":{}}</tool_call>'
+BARE, OPEN = NOW[11:-12], NOW[:-12]
+UNTIDY = [
+    OPEN,
+    OPEN + "\n",
+    f"```json\n{BARE}\n```\n",
+    f"```\n{BARE}",
+    f"<tool_call>\n```json\n{BARE}\n```\n</tool_call>",
+    f"<tool_call>\n{NOW}\n</tool_call>",
+    f'<tool_call>{{"type": "function", "function": {BARE}}}</tool_call>',
+    f"[TOOL_CALLS][{BARE}",
+    "<tool_call><function=now></function>",
+    "<function=now>\n</function>\n</tool_call>",
+]
 HI = [{"role": "user", "content": "Hi"}]
 
 
@@ -39,6 +53,19 @@ def every_split(text):
     ("reply", "expected"),
     [
         (NOW, ("", "", [("now", {})])),
+        *((untidy, ("", "", [("now", {})])) for untidy in UNTIDY),
+        (f"{OPEN}\n{OPEN}", ("", "", [("now", {})] * 2)),
+        (f"<tool_call>{BARE}\n{BARE}</tool_call>", ("", "", [("now", {})] * 2)),
+        (f"<tool_call>[{BARE}, {BARE}]</tool_call>", ("", "", [("now", {})] * 2)),
+        (f"<think>\nSo.\n{NOW}\n{NOW}\n", ("So.", "", [("now", {})] * 2)),
+        (f"<think>Say {NOW} then", (f"Say {NOW} then", "", [])),
+        ("<think>\n<think>a</think>\n</think>\n<think>b</think>c", ("a\nb", "c", [])),
+        (f"{NOW}\n</tool_call>\n{NOW}</tool_call>", ("", "", [("now", {})] * 2)),
+        (f"{NOW}\n<think>a</think>b", ("a", "b", [("now", {})])),
+        (
+            "<tool_call>\n<function=write>\n<parameter=a>\nx\n<parameter=b>\n\ny\n\n</function>",
+            ("", "", [("write", {"a": "x", "b": "\ny\n"})]),
+        ),
         ("<think>\nSo.\n\nYes.\n</think>\n\nFour.\n", ("So.\n\nYes.", "Four.\n", [])),
         ("\n<think>\n\n</think>\n\n  indented", ("", "  indented", [])),
         ("<think>cut sho", ("cut sho", "", [])),
@@ -98,6 +125,12 @@ def test_a_reply_is_parsed_alike_wherever_it_is_split(reply, expected):
         '{"name": "now"}',
         '{"name": "now", "parameters": {',
         'Send {"name": "now", "parameters": {}}',
+        f"```json\n{BARE}\n```\nis how to call it.",
+        f"Like this:\n```json\n{BARE}\n```",
+        '```json\n{"name": "Ada", "arguments": {}}\n```',
+        "<tool_call>now</tool_call>",
+        "<tool_call><function=now><parameter=a>1</parameter>",
+        "<tool_call><function=now><parameter=a>cut sho",
         "[1] and [TOOL_CALLS",
         "[TOOL_CALLS]now",
         "[TOOL_CALLS]now{}",
@@ -115,6 +148,7 @@ def test_what_is_no_well_formed_call_stays_text(reply):
 
 PIECES = ["<think>", "</think>", "<tool_call>", "</tool_call>", NOW, NOW[11:-12], *'\n ;<{}"\\a', '"name":']
 PIECES += ["[THINK]", "[/THINK]", "[TOOL_CALLS]", "a[ARGS]{}", "<|tool_call|>", f"[{NOW[11:-12]}]", *"[]"]
+PIECES += ["```", "<function=now>", "<parameter=a>", "</parameter>", "</function>"]
 
 
 @settings(max_examples=200)
@@ -124,11 +158,46 @@ def test_any_reply_gives_the_same_whole_and_by_character(reply):
     assert parse([reply]) == parse(list(reply))
 
 
+@pytest.mark.parametrize(
+    ("begun", "rest", "expected"),
+    [
+        ("Once", "\n<think>a</think>", ("", "\n<think>a</think>", [])),
+        ("<think>So", " far</think>Yes", (" far", "Yes", [])),
+        ("a <", " b", ("", " b", [])),
+        ("{", '"name": "Ada"}', ("", '"name": "Ada"}', [])),
+        ("List:\n", "\n1", ("", "\n1", [])),
+        ("<think>a</think>", "b", ("", "b", [])),
+        ('<tool_call>{"name":', NOW[19:], ("", "", [("now", {})])),
+    ],
+)
+def test_a_continued_message_is_read_on_and_only_what_is_new_comes_back(begun, rest, expected):
+    for pieces in every_split(rest):
+        assert parse(pieces, begun=begun) == expected
+
+
+def test_a_tag_that_repeats_the_prompts_is_no_reasoning():
+    assert parse(list("<think>\nSo</think>Yes"), prompt="<think>\n") == ("So", "Yes", [])
+
+
+def test_a_long_call_is_scanned_once(monkeypatch):
+    scanned, run = [], Cursor.run
+
+    def counted(cursor, characters):
+        scanned.append(1 + len(passed := (yield from run(cursor, characters))))
+        return passed
+
+    monkeypatch.setattr(Cursor, "run", counted)
+    reply = "<|tool_call|>[" + ", ".join([BARE] * 200) + "]"
+    assert len(parse(list(reply))[2]) == 200 and sum(scanned) < 5 * len(reply)
+
+
 def test_calls_stay_text_when_no_tools_were_offered():
     assert parse([NOW], tools=()) == ("", NOW, [])
 
 
-@pytest.mark.parametrize("start", ["Hello", '{"city": "Li', "<b>", "<tool_call>no", "[1]", "[TOOL_CALLS]a b"])
+@pytest.mark.parametrize(
+    "start", ["Hello", '{"city": "Li', "<b>", "<tool_call>no", "[1]", "[TOOL_CALLS]a b", "```py"]
+)
 def test_text_is_streamed_as_soon_as_it_cannot_be_a_call(start):
     chunk = Chunk(start, [])
     parser_for("now").sort(chunk)
@@ -211,3 +280,17 @@ def test_a_think_block_that_was_left_open_is_closed_with_its_own_tag(tmp_path):
     assert session.chat("a").result().reasoning == "Hm"
     session.chat("b").result()
     assert engine.spell(engine.fake.seen) == "a<|im_end|>[THINK]Hm[/THINK]<|im_end|>b<|im_end|>"
+
+
+@pytest.mark.parametrize(("template", "warnings"), [(PLAIN, 1), ('{# <tool_call> "arguments" #}' + PLAIN, 0)])
+def test_tools_for_a_model_whose_calls_may_not_parse_get_one_warning(tmp_path, caplog, template, warnings):
+    engine = engine_with(tmp_path / "m", [], template).say("CALL now()")
+    engine.generate(HI).result()
+    assert not caplog.records
+    for _ in range(2):
+        assert engine.generate(HI, tools=TOOLS).result().text == "CALL now()"
+    assert [record.levelname for record in caplog.records if "as text" in record.message] == [
+        "WARNING"
+    ] * warnings
+    (call,) = engine.generate(HI, tools=TOOLS, tool_choice="now").result().tool_calls
+    assert (call["name"], call["arguments"]) == ("now", {})

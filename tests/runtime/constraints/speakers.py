@@ -17,6 +17,8 @@ from monokernel.runtime.constraints.lexicon import Lexicon
 
 END = "<|im_end|>"
 HERMES = '<think> </think> <tool_call> "arguments" </tool_call>'
+#: Chance would never spell these, so a drawn reply gets them now and then.
+CLOSING_TAGS = ("\n</parameter>", "</｜DSML｜parameter>", "</arg_value>", '<|"|>')
 
 
 def tool(name, parameters=None, strict=True):
@@ -71,8 +73,9 @@ class Speaker:
             assert not matcher.is_error(), matcher.get_error()
             ids.append(int(random.choice(len(weights), p=weights * allowed / (weights @ allowed))))
             assert matcher.consume_token(ids[-1])
-            if len(ids) % 40 == 0:  # Chance would never spell a tag.
-                closing = self.tokenizer.encode_exactly("\n</parameter>")
+            assert len(ids) < 20_000, self.tokenizer.decode(ids[:2000])
+            for tag in CLOSING_TAGS if len(ids) % 40 == 0 else ():
+                closing = self.tokenizer.encode_exactly(tag, special=True)
                 if matcher.validate_tokens(closing) == len(closing):
                     matcher.consume_tokens(closing)
                     ids += closing

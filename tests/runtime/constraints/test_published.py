@@ -58,6 +58,7 @@ TOOLS = [
     tool("tide", {"type": "object", "properties": PROPERTIES, "required": ["city"]}),
     tool("tide_table", {"type": "object", "properties": {"all": {"type": "boolean", "description": "All."}}}),
 ]
+LOOSE = [tool(each["function"]["name"], each["function"]["parameters"], False) for each in TOOLS]
 TIDE = ("tide", {"city": 'Bre"st\n{é}', "code": "29200", "days": 2, "hours": [1, 2.5], "units": {"a": "m"}})
 
 
@@ -86,7 +87,8 @@ def rendered(name, message):
     template, speaker = published(name)
     calls = message.get("tool_calls", ())
     results = [{"role": "tool", "content": "Result", "tool_call_id": call["id"]} for call in calls]
-    whole = template.encode([ASK, {"role": "assistant", **message}, *(results or [ASK])], tools=TOOLS)
+    messages = [ASK, {"role": "assistant", **message}, *results]
+    whole = template.encode(messages, tools=TOOLS, add_generation_prompt=bool(results))
     tokenizer = speaker.tokenizer
     prompt = tokenizer.decode(template.encode([ASK], tools=TOOLS), special=True)
     whole = tokenizer.decode(whole, special=True)
@@ -121,6 +123,7 @@ def as_the_grammar_has_it(name, text):
     """The few ways in which a template departs from the grammar."""
     if name == "ByteDance":  # It prints an object as Python does.
         text = text.replace("{'a': 'm'}", '{"a": "m"}')
+    text = text.replace("True", "true")  # So do a few others, for a truth value.
     if name.endswith("Distill-Llama") and not text.endswith("calls▁end｜>"):  # It leaves a lone call open.
         text += "<｜tool▁calls▁end｜>"
     if name.endswith("r-plus"):  # It indents.
@@ -134,9 +137,41 @@ def test_a_rendered_call_is_read_back_and_allowed(name):
     _, speaker = published(name)
     assert (speaker.format.family.name, speaker.format.known) == (FAMILY_OF[name], True)
     prompt, text = rendered(name, message_of(TIDE))
-    loose = [tool(each["function"]["name"], each["function"]["parameters"], False) for each in TOOLS]
-    reply = speaker.parse(text, tools=loose, prompt=prompt)
+    reply = speaker.parse(text, tools=LOOSE, prompt=prompt)
     assert (calls_of(reply), reply.text.strip(), reply.reasoning) == ([TIDE], "", ""), (prompt, text)
     text = as_the_grammar_has_it(name, text)
+    assert calls_of(speaker.parse(text, tools=TOOLS, prompt=prompt)) == [TIDE]
     for choice in ("auto", "required", "tide"):
         assert speaker.allows(text, tools=TOOLS, choice=choice, prompt=prompt), (prompt, text)
+
+
+@pytest.mark.parametrize("name", FAMILY_OF)
+def test_two_rendered_calls_are_read_back_and_allowed(name):
+    _, speaker = published(name)
+    calls = [("tide_table", {"all": True}), ("tide", {"city": "Brest"})]
+    prompt, text = rendered(name, message_of(*calls))
+    if FAMILY_OF[name] in ("Llama 3", "Harmony", "GigaChat 3.1"):  # A message of theirs holds one call.
+        calls = calls[:1]
+    assert calls_of(speaker.parse(text, tools=LOOSE, prompt=prompt)) == calls, (prompt, text)
+    text = as_the_grammar_has_it(name, text)
+    assert speaker.allows(text, tools=TOOLS, choice="required", prompt=prompt), (prompt, text)
+    assert speaker.allows(text, tools=TOOLS, parallel=False, prompt=prompt) == (len(calls) == 1)
+
+
+@pytest.mark.parametrize("name", FAMILY_OF)
+def test_rendered_reasoning_is_kept_apart_from_the_answer(name):
+    _, speaker = published(name)
+    prompt, text = rendered(name, {"content": "Answer", "reasoning_content": "Because"})
+    if name.startswith("Apriel"):  # Its template leaves out what its prompt has.
+        prompt += "Here are my reasoning steps:\n"
+    reply = speaker.parse(text, tools=TOOLS, prompt=prompt)
+    assert (reply.reasoning.strip(), reply.text.strip()) == ("Because" * ("Because" in text), "Answer"), (
+        prompt,
+        text,
+    )
+    assert speaker.allows(text, regex=r"\s*Answer\s*", prompt=prompt), (prompt, text)
+
+
+@pytest.mark.parametrize("name", ["GigaChat3-10B", "google-gemma-2", "microsoft-Phi-3.5", "llama-cpp-rwkv"])
+def test_the_other_templates_are_not_taken_for_a_family(name):
+    assert not published(name)[1].format.known
