@@ -23,6 +23,7 @@ from monokernel.bench.serve import StandIn
 from monokernel.runtime.backends.interface import Detail, Logprobs
 from monokernel.runtime.server.app import ServerConfig
 from monokernel.runtime.server.process import listen, serve
+from tests.runtime.server import load_items
 from tests.runtime.server.harness import HELLO, TEMPLATE, Clients
 
 CHAT, TEXT, MESSAGES, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/messages", "/v1/responses"
@@ -151,6 +152,7 @@ SERVED = {
     "pieces": ("/tokenize", 1, lambda: {"content": "one two " * 100_000, "with_pieces": True}),
     "counted word": (f"{MESSAGES}/count_tokens", 1, lambda: {"messages": history(1, "ab" * 500_000)}),
     "spelled ids": ("/detokenize", 1, lambda: {"tokens": [97] * 1_000_000}),
+    **load_items.SERVED,
 }
 REFUSED = {
     "histories": (CHAT, 8, lambda: {"messages": history(100_000)}),
@@ -173,6 +175,7 @@ REFUSED = {
     "biases": (TEXT, 1, lambda: {"prompt": "a", "logit_bias": dict.fromkeys(range(190_000), 1)}),
     "schema": (TEXT, 1, lambda: {"prompt": "a", "json_schema": {"anyOf": [{"const": 1}] * 99_000}}),
     "grammar": (TEXT, 1, lambda: {"prompt": "a", "grammar": "root ::= " + '"a" ' * 2_000_000}),
+    **load_items.REFUSED,
 }
 
 
