@@ -8,16 +8,18 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 from time import perf_counter
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
-from llguidance import LLExecutor, LLMatcher
 
 from monokernel.errors import MonokernelError
 from monokernel.limits import MAX_FORCED
 from monokernel.runtime.backends.interface import NON_FINITE, STALLED, Detail, Guide, Logprobs, Sampling
 from monokernel.runtime.reply import Reply
 from monokernel.runtime.scheduler.request import Request, non_finite_error
+
+if TYPE_CHECKING:
+    from llguidance import LLExecutor, LLMatcher
 
 #: Fewer masks than this are made sooner than a pool of threads wakes.
 _POOLED_MASKS = 3
@@ -26,6 +28,8 @@ _MOST_THREADS = 4
 
 @cache
 def _pool() -> LLExecutor:
+    from llguidance import LLExecutor
+
     return LLExecutor(min(os.cpu_count() or 1, _MOST_THREADS))
 
 

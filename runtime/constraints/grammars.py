@@ -58,14 +58,14 @@ def _body(lark: Lark, parser: ReplyParser, answer: Rule | None) -> Rule:
     family, offer = parser.format.family, parser.offer
     forms = family.forms if offer.functions else ()
     blocks = {form: form.write(lark, offer.functions, offer.parallel) for form in forms}
-    cue = [lark.optional([family.cue])] if family.cue and lark.token_id(family.cue) else []
+    cue = _maybe_token(lark, family.cue)
     first = [form for form in forms if not form.tag] or forms
     calls: list[list[Piece]] = [[*cue, form.tag, blocks[form]] for form in first]
     if offer.choice == "required":
         return lark.either(calls)
     opening, closing = ("", "") if parser.begun else family.answer
     if answer:
-        return lark.either([*calls, [opening, answer, closing]])
+        return lark.either([*calls, [opening, answer, closing, *_maybe_token(lark, family.trailer)]])
     tagged = [form for form in forms if form.tag]
     text = lark.text([form.tag for form in tagged]) if tagged or opening else _no_call(lark, parser, first[0])
     choices: list[list[Piece]] = [[opening, text]]
@@ -75,6 +75,10 @@ def _body(lark: Lark, parser: ReplyParser, answer: Rule | None) -> Rule:
     if opening and all(family.aside):
         choices.append([family.aside[0], lark.until(family.aside[1]), lark.either(calls)])
     return lark.either(choices)
+
+
+def _maybe_token(lark: Lark, tag: str) -> list[Piece]:
+    return [lark.optional([tag])] if tag and lark.token_id(tag) else []
 
 
 def _no_call(lark: Lark, parser: ReplyParser, form: Form) -> Rule:

@@ -80,7 +80,7 @@ class Lark:
     def optional(self, pieces: Sequence[Piece]) -> Rule:
         return Rule(f"({self._sequence(pieces)})?")
 
-    def repeated(self, item: Rule, between: str) -> Rule:
+    def repeated(self, item: Rule, between: Piece) -> Rule:
         """Once or more."""
         return self.define(f"{item} ({self._sequence([between, item])})*")
 

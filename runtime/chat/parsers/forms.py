@@ -31,7 +31,7 @@ class Form:
     closing: str = ""
     #: None if a block holds one call.
     between: str | None = None
-    #: What stands between blocks, or None if a reply has one.
+    #: What may stand between blocks, or None if a reply has one.
     apart: str | None = None
     #: It counts only if nothing follows it.
     alone: bool = False
@@ -55,7 +55,10 @@ class Form:
             block = lark.rule([self.opening, lark.repeated(lark.either(calls), self.between), self.closing])
         else:
             block = lark.either([self.opening, *call, self.closing] for call in calls)
-        return lark.repeated(block, self.apart + self.tag) if parallel and self.apart is not None else block
+        if not parallel or self.apart is None:
+            return block
+        gaps = dict.fromkeys([self.apart, ""])
+        return lark.repeated(block, lark.either([gap, self.tag] for gap in gaps))
 
     def write_call(self, lark: Lark, function: Function) -> list[Piece]:
         written = ([part] if isinstance(part, str) else part.write(lark, function) for part in self.call)
@@ -102,5 +105,7 @@ class Family:
     aside: Around = ("", "")
     #: A control token that may come before a call, and that no reader sees.
     cue: str = ""
+    #: The start of an aside's ending, which may also come last in a reply. It is no part of the text.
+    trailer: str = ""
     #: The length of an id, if the templates refuse any other.
     id_length: int | None = None

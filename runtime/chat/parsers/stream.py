@@ -38,8 +38,10 @@ class ReplyParser:
         self._strays = self._endings
         #: While a think block is open, the text that would close it.
         self.think_ending = next((end for tag, end in self._think.items() if prompt.endswith(tag)), "")
+        # An ending that closes every message, and so ends every prompt, shows nothing by itself.
+        closed = [tag * (end in self._closers) + end.strip() for tag, end in self._think.items()]
         #: Whether the reply may still open one.
-        self.may_think = not begun and not prompt.endswith(tuple(self._endings))
+        self.may_think = not begun and not prompt.endswith(tuple(closed))
         self._state: _State = self._opening
         self._after_tag = bool(self.think_ending)
         self._held = self._tag = self._separators = ""
@@ -143,7 +145,10 @@ class ReplyParser:
             return text, ""
         held, match = self._held, _tag_or_its_start(tags).search(self._held)
         tag = match[0] if match and match[0] in tags else ""
-        text = held if last and not tag else held[: match.start() if match else None].rstrip("\n")
+        if last and not tag:
+            text = held.removesuffix(self.format.family.trailer)
+        else:
+            text = held[: match.start() if match else None].rstrip("\n")
         self._held = held[len(text) :]
         return text, tag
 

@@ -192,6 +192,14 @@ def test_harmonys_messages_are_sorted_by_their_channels():
     assert not speaker.allows(thought + now.replace("{}", '{"a": 1}'), tools=TOOLS)
 
 
+def test_harmony_may_reason_before_a_constrained_answer_though_its_prompt_ends_as_reasoning_does():
+    speaker = Speaker(HARMONY)
+    request = {"regex": "4", "prompt": "Sum?<|end|><|start|>assistant"}
+    text = "<|channel|>analysis<|message|>So.<|end|><|start|>assistant<|channel|>final<|message|>4<|end|>"
+    reply = speaker.parse(text, **request)
+    assert speaker.allows(text, **request) and (reply.reasoning, reply.text) == ("So.", "4")
+
+
 def test_phi_4_mini_calls_between_its_own_tokens():
     speaker = Speaker("<|tool|> <|/tool|>", byte_tokenizer(["<|tool_call|>", "<|/tool_call|>"]))
     text = '<|tool_call|>[{"name": "tide_now", "arguments": {}}]<|/tool_call|>'

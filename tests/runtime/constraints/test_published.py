@@ -161,7 +161,9 @@ def test_two_rendered_calls_are_read_back_and_allowed(name):
 @pytest.mark.parametrize("name", FAMILY_OF)
 def test_rendered_reasoning_is_kept_apart_from_the_answer(name):
     _, speaker = published(name)
-    prompt, text = rendered(name, {"content": "Answer", "reasoning_content": "Because"})
+    inline = name.endswith("Nemotron-Nano")  # Its template knows reasoning only as a part of the content.
+    content = "Because\n</think>\n\nAnswer" if inline else "Answer"
+    prompt, text = rendered(name, {"content": content, "reasoning_content": "Because"})
     if name.startswith("Apriel"):  # Its template leaves out what its prompt has.
         prompt += "Here are my reasoning steps:\n"
     reply = speaker.parse(text, tools=TOOLS, prompt=prompt)

@@ -30,5 +30,6 @@ FAMILIES = (
         think=("<|channel|>analysis<|message|>", _NEXT),
         answer=("<|channel|>final<|message|>", ""),
         aside=("<|channel|>commentary<|message|>", _NEXT),
+        trailer="<|end|>",
     ),
 )

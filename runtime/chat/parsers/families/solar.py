@@ -21,5 +21,6 @@ FAMILIES = (
         think=("<|think|>", _NEXT),
         answer=("<|content|>", ""),
         aside=("<|content|>", _NEXT),
+        trailer="<|end|>",
     ),
 )
