@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-import heapq
 import re
 from functools import lru_cache
+from heapq import heapify, heappop, heappush
+from operator import add
+from sys import intern
 
 from monokernel.loader.gguf.metadata import Metadata
 from monokernel.loader.text.vocabulary import TokenType, Vocabulary
 
 _SPACE = "\u2581"
 _LONGEST_CACHED = 64
+#: A long word is merged so many characters at a time, with so many of the symbols before them.
+_WINDOW, _OVERLAP = 512, 8
 _BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _WORD = re.compile(f"{_SPACE}*[^{_SPACE}]+|{_SPACE}+")
 
@@ -25,26 +29,27 @@ class SentencePiece:
         #: A space is put before each stretch, so that its first word is spelled like any other.
         self.adds_space = metadata.flag("tokenizer.ggml.add_space_prefix", True)
         self._vocabulary = vocabulary
-        self._scores: list[float] = [0.0] * len(tokens)
+        scores: list[float] = [0.0] * len(tokens)
         if "tokenizer.ggml.scores" in metadata:
-            self._scores = metadata.numbers("tokenizer.ggml.scores", len(tokens)).tolist()
+            scores = metadata.numbers("tokenizer.ggml.scores", len(tokens)).tolist()
         self._pieces = {
             text: token
             for text, token in vocabulary.ids.items()
             if text not in vocabulary.markers and vocabulary.types[token] != TokenType.BYTE
         }
+        self._ranks = {text: -scores[token] for text, token in self._pieces.items()}
         #: When no piece reaches from one word into the next, each word can be merged alone, once.
         self.by_word = not any(_SPACE in text.lstrip(_SPACE) for text in self._pieces)
-        self._merge_word = lru_cache(maxsize=16_384)(self._merge)
+        self._short_word = lru_cache(maxsize=16_384)(self._encode_word)
 
     def encode(self, text: str) -> list[int]:
         """The caller adds any space before the text."""
         text = text.replace(" ", _SPACE)
         if not self.by_word:
-            return self._merge(text)
+            return self._encode_word(text)
         ids: list[int] = []
         for word in _WORD.findall(text):
-            ids += self._merge_word(word) if len(word) <= _LONGEST_CACHED else self._merge(word)
+            ids += self._short_word(word) if len(word) <= _LONGEST_CACHED else self._encode_word(word)
         return ids
 
     def encode_exactly(self, text: str) -> list[int]:
@@ -60,30 +65,40 @@ class SentencePiece:
             return bytes.fromhex(byte[1])
         return text.replace(_SPACE, " ").encode()
 
-    def _merge(self, text: str) -> list[int]:
-        size = len(text)
+    def _encode_word(self, word: str) -> list[int]:
+        """A window at a time, so that the work is linear and the heap small.
+
+        Symbols are the result for their text if each two neighbours are the result for theirs. So the last
+        few are merged again with the next window, and if the first of them survives, all before it stand.
+        """
+        symbols: list[str] = []
+        for start in range(0, len(word), _WINDOW):
+            again = _OVERLAP
+            while True:
+                merged = self._merge("".join(symbols[-again:]) + word[start : start + _WINDOW])
+                if again >= len(symbols) or merged[0] == symbols[-again]:
+                    break
+                again *= 2
+            symbols[-again:] = merged
+        return [token for symbol in symbols for token in self._spell(symbol)]
+
+    def _merge(self, text: str) -> list[str]:
+        size, rank_of = len(text), self._ranks.get
         # The symbol that starts at i is text[i:end[i]]; an absorbed one has an end of 0.
         end, previous = list(range(1, size + 1)), list(range(-1, size))
-        queue: list[tuple[float, int, int]] = []
-
-        def offer(left: int) -> None:
-            if left >= 0 and end[left] < size:
-                stop = end[end[left]]
-                if (token := self._pieces.get(text[left:stop])) is not None:
-                    heapq.heappush(queue, (-self._scores[token], left, stop))
-
-        for start in range(size):
-            offer(start)
+        pairs = enumerate(map(rank_of, map(add, text, text[1:])))
+        queue = [(rank, left, left + 2) for left, rank in pairs if rank is not None]
+        heapify(queue)
         while queue:
-            _, left, stop = heapq.heappop(queue)
+            _, left, stop = heappop(queue)
             right = end[left]
             if 0 < right < size and end[right] == stop:  # Else a neighbour has changed since the offer.
                 end[left], end[right], previous[stop] = stop, 0, left
-                offer(previous[left])
-                offer(left)
-        return [
-            token for start in range(size) if end[start] for token in self._spell(text[start : end[start]])
-        ]
+                if left and (rank := rank_of(text[previous[left] : stop])) is not None:
+                    heappush(queue, (rank, previous[left], stop))
+                if stop < size and (rank := rank_of(text[left : end[stop]])) is not None:
+                    heappush(queue, (rank, left, end[stop]))
+        return [intern(text[start:stop]) for start, stop in enumerate(end) if stop]
 
     def _spell(self, symbol: str) -> list[int]:
         return [self._pieces[symbol]] if symbol in self._pieces else self._bytes(symbol)

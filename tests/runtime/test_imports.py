@@ -39,6 +39,7 @@ def test_generating_and_chatting_load_no_package_of_the_server_the_commands_or_t
         "h11",
         "prometheus_client",
     }
+    assert "llguidance" not in loaded
     assert not loaded & (server | {"monokernel.cli", "monokernel.bench", "click", "huggingface_hub", "torch"})
 
 

@@ -1,4 +1,6 @@
+import random
 from functools import cache
+from itertools import pairwise, product
 
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ from hypothesis import strategies as st
 from monokernel.errors import MonokernelError
 from monokernel.loader.gguf.metadata import Metadata
 from monokernel.loader.model import load_model, load_tokenizer
+from monokernel.loader.text import spm
 from monokernel.loader.text.tokenizer import Tokenizer
 from monokernel.loader.text.vocabulary import FillIn, read_vocabulary
 from tests.loader.convert.checkpoints import byte_alphabet
@@ -149,6 +152,37 @@ def test_sentencepiece_joins_the_best_pair_first_and_the_leftmost_of_equals():
     assert pieces(tokenizer, "aaa") == ["aa", "a"]
     assert pieces(tokenizer, "b a") == ["b ", "a"]
     assert tokenizer.encode("?") == [0]
+
+
+def merged_naively(text, scores):
+    symbols = list(text)
+    while pairs := [(-scores[a + b], at) for at, (a, b) in enumerate(pairwise(symbols)) if a + b in scores]:
+        _, at = min(pairs)
+        symbols[at : at + 2] = [symbols[at] + symbols[at + 1]]
+    return symbols
+
+
+def test_sentencepiece_gives_the_same_pieces_wherever_its_windows_cut_a_word(monkeypatch):
+    monkeypatch.setattr(spm, "_WINDOW", 5)
+    monkeypatch.setattr(spm, "_OVERLAP", 1)
+    chance = random.Random(0)
+    longer = ["".join(letters) for size in (2, 3, 4) for letters in product("abc", repeat=size)]
+    for _ in range(100):
+        scores = {piece: -chance.randrange(6) for piece in [*"abc", *chance.sample(longer, 60)]}
+        values = np.array([*scores.values()])
+        tokenizer = make([*scores], [NORMAL] * 63, model="llama", scores=values, add_space_prefix=False)
+        word = "".join(chance.choices("abc", k=80))
+        assert pieces(tokenizer, word) == merged_naively(word, scores)
+
+
+def test_sentencepiece_merges_a_long_word_once_and_a_little_at_a_time(monkeypatch):
+    sizes, merge = [], spm.SentencePiece._merge
+    monkeypatch.setattr(
+        spm.SentencePiece, "_merge", lambda self, text: sizes.append(len(text)) or merge(self, text)
+    )
+    tokenizer, word = published("llama-spm"), "ab" * 20_000
+    assert tokenizer.decode(tokenizer.encode(word)) == word
+    assert max(sizes) < 1000 and sum(sizes) < 1.2 * len(word)
 
 
 def test_a_stream_keeps_the_space_that_continues_a_text():
