@@ -70,6 +70,9 @@ _NARROWER = {
     "ipvanyaddress": "ipv4",
 }
 _UUID = "^[0-9a-f]{8}-[0-9a-f]{4}-%s[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}$"
+_FOURS = "(0[48]|[2468][048]|[13579][26])"
+#: llguidance's dates give every year a 29 February.
+_REAL_DAY = f"^([0-9]{{4}}-(0[13-9]|1|02-([01]|2[0-8]))|([0-9]{{2}}{_FOURS}|{_FOURS}00)-02-29)"
 #: How pydantic's pattern for a Decimal starts. It looks ahead, but a number may stand for that string.
 _DECIMAL = "^(?!^[-+.]*$)"
 
@@ -184,6 +187,8 @@ class Rewriter:
                 fields["pattern"] = _UUID % name[-1]
             elif _NARROWER.get(name, name) in _FORMATS:
                 fields["format"] = _NARROWER.get(name, name)
+                if name in ("date", "date-time"):
+                    fields.setdefault("pattern", _REAL_DAY)
             elif self._strict and fields.get("type") not in ("integer", "number"):
                 raise Unenforceable(f"the format {name[:80]!r} at {path} is not supported. Use a pattern")
         for key in [key for key in fields if key in _UNSUPPORTED]:

@@ -42,12 +42,13 @@ class Tagged:
             marked = bool(self.after_json_key) and (yield from cursor.take(self.after_json_key))
             if not marked:
                 yield from cursor.expect(self.after_key)
-            text = yield from cursor.until(*ends)
+            schema = arguments_of(function).under(key) if function else Schema.of_answer({})
+            is_json = call.held and not schema.is_text
+            text = yield from _json_until(cursor, closing) if is_json else cursor.until(*ends)
             closed = yield from cursor.take(closing)
             if self.after_key.endswith("\n"):
                 text = text.removeprefix("\n").removesuffix("\n" if closed else "")
-            schema = arguments_of(function).under(key) if function else Schema.of_answer({})
-            as_json = marked or (call.held and not schema.is_text)
+            as_json = marked or is_json
             call.arguments[key] = _typed(text, schema, as_json) if marked or not self.after_json_key else text
         yield from cursor.expect(self.closing)
 
@@ -152,6 +153,16 @@ def _pairs(lark: Lark, schema: Schema, pair: Callable[[Piece, Schema], list[Piec
         first = lark.either([[one, later]] if required else [[one, later], [first]])
         later = lark.rule([comma, one, later] if required else [lark.optional([comma, one]), later])
     return first
+
+
+def _json_until(cursor: Cursor, tag: str) -> Reading[str]:
+    """The text before `tag`, which its strings may hold."""
+    start = cursor.position
+    while True:
+        yield from cursor.until(tag, '"')
+        if cursor.text[cursor.position] != '"':
+            return cursor.text[start : cursor.position]
+        yield from cursor.quoted()
 
 
 def _typed(text: str, schema: Schema, as_json: bool) -> Any:

@@ -18,7 +18,7 @@ from monokernel.runtime.constraints.lexicon import Lexicon
 END = "<|im_end|>"
 HERMES = '<think> </think> <tool_call> "arguments" </tool_call>'
 #: Chance would never spell these, so a drawn reply gets them now and then.
-CLOSING_TAGS = ("\n</parameter>", "</｜DSML｜parameter>", "</arg_value>", '<|"|>')
+CLOSING_TAGS = ("\n</parameter>", "</｜DSML｜parameter>", "</arg_value>", '<|"|>', "[BEGIN FINAL RESPONSE]")
 
 
 def tool(name, parameters=None, strict=True):
@@ -66,7 +66,7 @@ class Speaker:
         parser, matcher = self.start(**request)
         random, ids = np.random.default_rng(seed), []
         weights = np.ones(len(self.tokenizer))
-        weights[self.tokenizer.encode_exactly('"]},\n')] = 25
+        weights[self.tokenizer.encode_exactly('"]},/\n')] = 25
         weights[[*self.tokenizer.vocabulary.markers.values()]] = 25
         while not matcher.is_stopped():
             allowed = np.frombuffer(matcher.compute_logit_bias(), np.uint8)[: len(weights)] > 0

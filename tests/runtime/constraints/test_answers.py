@@ -1,3 +1,4 @@
+import calendar
 import datetime
 import enum
 import itertools
@@ -68,6 +69,15 @@ def test_what_pydantic_sends_is_enforced_so_that_pydantic_takes_the_answer(kind)
 )
 def test_a_schema_takes_its_values_and_no_others(schema, good, bad):
     assert PLAIN.allows(good, json_schema=schema) and not PLAIN.allows(bad, json_schema=schema)
+
+
+@pytest.mark.parametrize(("format", "time"), [("date", ""), ("date-time", "T12:00:00Z")])
+def test_a_date_is_one_that_the_calendar_has(format, time):
+    for year, (month, day) in itertools.product(
+        [1900, 2000, 2023, 2024], [(2, 28), (2, 29), (4, 31), (12, 31)]
+    ):
+        allowed = PLAIN.allows(f'"{year}-{month:02}-{day}{time}"', json_schema={"format": format})
+        assert allowed == (day <= calendar.monthrange(year, month)[1])
 
 
 def nested(depth):

@@ -166,6 +166,14 @@ def test_the_schema_types_a_value_between_tags(schema, text, value):
         assert calls_of(Speaker(template).parse(reply, tools=tools)) == [("f", {"a": value})]
 
 
+def test_json_between_tags_may_hold_the_closing_tag():
+    request = {"tools": [tool("f", {"properties": {"a": {"type": "array"}}})]}
+    value = json.dumps(['"</parameter>'])
+    text = f"<tool_call>\n<function=f>\n<parameter=a>\n{value}\n</parameter>\n</function>\n</tool_call>"
+    assert Speaker(XML).allows(text, **request)
+    assert calls_of(Speaker(XML).parse(text, **request)) == [("f", {"a": ['"</parameter>']})]
+
+
 def test_a_format_of_pairs_refuses_what_it_cannot_hold_to():
     either = {"anyOf": [{"required": ["a"]}, {"required": ["b"]}]}
     with pytest.raises(MonokernelError, match="anyOf at its top"):
