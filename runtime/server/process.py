@@ -23,6 +23,8 @@ from monokernel.runtime.server.log import log_to_stderr
 #: The engine's thread and the event loop each wait this long for the other's turn at the GIL. Python's
 #: default, 5 ms, is ten tokens.
 _SWITCH_SECONDS = 1e-4
+#: New objects between two collections. At Python's 700, one long history sets off several full ones.
+_YOUNG_OBJECTS = 20_000
 #: Longer than clients keep an idle connection, so that none sends on one that is being closed.
 _KEEP_ALIVE_SECONDS = 120
 #: A request's line and headers.
@@ -56,6 +58,7 @@ def serve(engine: Engine, listener: socket.socket, config: ServerConfig) -> None
     sys.setswitchinterval(_SWITCH_SECONDS)
     server = _Server(engine, config)
     gc.freeze()  # A full collection would stop every stream to walk the modules and the vocabulary.
+    gc.set_threshold(_YOUNG_OBJECTS)
     # After draining, uvicorn raises the signal again, and the default handler would skip all clean-up.
     signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
 

@@ -26,10 +26,13 @@ _VALUE_BYTES = 32
 _STALL_SECONDS = 60.0
 #: In one body. All values but numbers, with the names of fields, are "others"; containers are among those.
 _MOST_VALUES, _MOST_OTHERS, _MOST_CONTAINERS = 1_200_000, 400_000, 100_000
+#: In one object, which `json` and pydantic each go through without giving up the GIL.
+_MOST_NAMES = 20_000
 #: So much of a body is looked through in one go.
 _PIECE_BYTES = 256 << 10
 #: Outside strings, `u` is in null and true, and `s` in false.
-_NOT_MARKS = bytes(set(range(256)) - set(b'"[},us'))
+_NOT_MARKS = bytes(set(range(256)) - set(b'"[{},:us'))
+_ONE_BRACE = bytes.maketrans(b"{", b"}")
 
 
 @dataclass(slots=True, eq=False)
@@ -127,18 +130,24 @@ def parse(body: bytearray) -> Json:
 def _count_values(body: bytearray) -> int:
     """By the punctuation outside strings. Raises PromptTooLongError past a limit."""
     counts, in_string, escape = np.zeros(128, np.int64), False, b""
+    run = names = 0  # The colons since the last brace, and the most that lay between two.
     for start in range(0, len(body), _PIECE_BYTES):
         piece = (escape + body[start : start + _PIECE_BYTES]).replace(b"\\\\", b"__").replace(b'\\"', b"__")
         escape = b"\\" if piece.endswith(b"\\") else b""
         if len(marks := np.frombuffer(piece.translate(None, _NOT_MARKS), np.uint8)):
             inside = np.logical_xor.accumulate(marks == ord('"')) ^ in_string
-            counts += np.bincount(marks[~inside], minlength=128)  # Of a string, its last quote is left.
-            in_string = bool(inside[-1])
+            marks, in_string = marks[~inside], bool(inside[-1])  # Of a string, its last quote is left.
+            counts += np.bincount(marks, minlength=128)
+            runs = [len(colons) for colons in marks.tobytes().translate(_ONE_BRACE, b'"[,us').split(b"}")]
+            runs[0] += run
+            run, names = runs[-1], max(names, max(runs))
+    counts[[ord("{"), ord(":")]] = 0
     commas, containers = int(counts[ord(",")]), int(counts[ord("[")] + counts[ord("}")])
     for count, limit, what in (
         (containers, _MOST_CONTAINERS, "lists and objects"),
         (int(counts.sum()) - commas, _MOST_OTHERS, "names and values that are not numbers"),
         (commas + containers, _MOST_VALUES, "JSON values"),
+        (names, _MOST_NAMES, "names in one object"),
     ):
         if count > limit:
             raise PromptTooLongError(

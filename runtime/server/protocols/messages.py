@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import secrets
 
+from monokernel.runtime.server.body import check_count
 from monokernel.runtime.server.choice import Choice
 from monokernel.runtime.server.errors import ApiError
 from monokernel.runtime.server.job import Json, Served
@@ -40,6 +41,7 @@ class Messages(Blockwise):
         check_items(body)
         request = Request.read(body, served)
         self.job, self.stream = request.job(), request.stream
+        check_count(served, self.job.prompts[0])
         self._hides_thinking = request.thinking.display == "omitted"
         self._head: Json = {
             "id": f"msg_{secrets.token_hex(12)}",

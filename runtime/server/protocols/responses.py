@@ -8,6 +8,7 @@ import time
 from itertools import count
 
 from monokernel.loader.text import bulk
+from monokernel.runtime.server.body import check_count
 from monokernel.runtime.server.choice import Choice
 from monokernel.runtime.server.errors import ApiError
 from monokernel.runtime.server.job import Json, Served
@@ -31,6 +32,7 @@ class Responses(Blockwise):
         check_items(body)
         request = Request.read(body, served)
         self.job, self.stream = request.job(), request.stream
+        check_count(served, self.job.prompts[0])
         self._id, self._numbers = secrets.token_hex(12), count()
         self._head: Json = {
             "id": f"resp_{self._id}",

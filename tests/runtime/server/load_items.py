@@ -66,7 +66,7 @@ SERVED = {
     "many items": (RESPONSES, 1, lambda: items(*turns(2000))),
     "many messages": (MESSAGES, 1, lambda: {"messages": turns(2001), "max_tokens": 1}),
     "empty parts": (MESSAGES, 1, lambda: blocks("user", *[text("")] * 39_000)),
-    "unknown names": (MESSAGES, 1, lambda: blocks("user", text() | names())),
+    "unknown names": (MESSAGES, 1, lambda: blocks("user", text() | names(19_900))),
     "include": (RESPONSES, 1, lambda: items(include=["a"] * 390_000)),
     "many hidden tools": (RESPONSES, 1, lambda: hidden(functions(4000, description="word " * 190))),
     "hidden numbers": (RESPONSES, 1, lambda: hidden(functions(1, parameters={"enum": [1 / 7] * 190_000}))),

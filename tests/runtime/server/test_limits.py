@@ -54,6 +54,12 @@ def test_more_messages_than_could_fit_are_refused_before_any_is_read(scripted):
     assert (error["code"], "2,049 messages" in error["message"]) == ("context_length_exceeded", True)
 
 
+@pytest.mark.parametrize(("path", "field"), [("/v1/messages", "messages"), ("/v1/responses", "input")])
+def test_more_turns_than_could_fit_are_refused_before_they_are_rendered(scripted, path, field):
+    turns = [{"role": ("user", "assistant")[index % 2], "content": "a"} for index in range(2049)]
+    assert "2,049 messages" in scripted.http.post(path, json={field: turns}).json()["error"]["message"]
+
+
 @pytest.mark.parametrize(
     ("item", "limit"), [(b"1", 1_200_000), (b"{}", 100_000), (b'""', 400_000), (b"null", 400_000)]
 )
@@ -63,8 +69,19 @@ def test_a_body_of_too_many_values_is_refused_unparsed(scripted, item, limit):
     assert error["code"] == "context_length_exceeded" and f"the limit is {limit:,}." in error["message"]
 
 
+@pytest.mark.parametrize("piece", [1000, 1 << 18])
+def test_the_limit_on_names_is_for_each_object(scripted, monkeypatch, piece):
+    def post(**fields):
+        return scripted.http.post("/tokenize", json={"content": "a"} | fields).json()
+
+    monkeypatch.setattr(uploads, "_PIECE_BYTES", piece)
+    most = {f":{index}}}": "{" for index in range(20_000)}
+    assert post(x=most, y=most) == {"tokens": [97]}
+    assert "20,001 names in one object" in post(x=most | {"more": 1})["error"]["message"]
+
+
 @settings(max_examples=60)
-@given(st.lists(st.text(alphabet='\\"[]{},us é'), min_size=1), st.integers(1, 9))
+@given(st.lists(st.text(alphabet='\\"[]{},:us é'), min_size=1), st.integers(1, 9))
 def test_punctuation_in_strings_is_not_counted_wherever_a_piece_ends(texts, piece):
     with patch.object(uploads, "_PIECE_BYTES", piece):
         assert uploads._count_values(bytearray(json.dumps(texts).encode())) == len(texts)
