@@ -44,7 +44,8 @@ def whole(tokenizer, text):
     """One call of the library, or one run of SentencePiece's merges."""
     if hasattr(words := tokenizer._words, "_library"):
         return words._library.encode(text).ids
-    return words._merge(f" {text}".replace(" ", "▁")) if text else []
+    symbols = words._merge(f" {text}".replace(" ", "▁")) if text else []
+    return [token for symbol in symbols for token in words._spell(symbol)]
 
 
 @pytest.fixture
