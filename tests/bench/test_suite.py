@@ -121,7 +121,8 @@ def test_every_part_runs_on_the_emulator_and_cannot_be_published(bench, emulated
     assert done.returncode == 0, done.stderr
     assert "Compiling" not in done.stderr.partition("Prepared in")[2]
     results = read_run(tmp_path)
-    assert list(results) == ["doctor", "probe", "tune", "decode", "prefill", "agent", "trace", "compare"]
+    parts = ["doctor", "probe", "tune", "decode", "prefill", "agent", "constrained", "trace", "compare"]
+    assert list(results) == parts
     for part, result in results.items():
         assert result["rows"] or (part == "compare" and not shutil.which("llama-bench"))
         assert part == "doctor" or result["measured_on"] == "emulator"

@@ -14,6 +14,8 @@ from tests.emulator.harness import emulate
 
 pytestmark = pytest.mark.slow
 
+OLDEST = ["cuda-python==12.8.0", "cuda-toolkit==12.8.0"]
+
 
 def run(*command, cwd):
     done = subprocess.run([*map(str, command)], cwd=cwd, capture_output=True, text=True, timeout=1200)
@@ -93,12 +95,24 @@ def test_the_advice_for_a_cuda_12_driver_leads_from_a_plain_install_to_the_card(
         assert generate_with_driver(version, tiny_model, tmp_path)[0] == "cuda:0"
 
 
-@pytest.mark.parametrize(
-    "pins", [[], ["cuda-python==12.8.0", "cuda-toolkit==12.8.0"]], ids=["newest", "oldest"]
-)
+@pytest.mark.parametrize("pins", [[], OLDEST], ids=["newest", "oldest"])
 def test_the_cu12_extra_runs_on_a_cuda_12_driver(clone, tiny_model, tmp_path, pins):
     install(f"{clone}[cu12]", *pins, folder=tmp_path)
     assert generate_with_driver(12080, tiny_model, tmp_path)[0] == "cuda:0"
+
+
+def test_the_oldest_nvrtc_compiles_the_forms_that_a_plain_reply_does_not_use(clone, tiny_model, tmp_path):
+    install(f"{clone}[cu12]", *OLDEST, folder=tmp_path)
+    for form in (
+        "--guided --rows 16 --kv-type q8",
+        "--guided --arch sm_75",
+        "--wide wgmma",
+        "--wide mma --arch sm_75 --kv-type q8",
+        "--wide mma --arch sm_120",
+    ):
+        arguments = "compile", "-m", tiny_model, "--json", *form.split()
+        done = with_driver(12080, tmp_path / "venv/bin/monokernel", *arguments, cwd=tmp_path)
+        assert json.loads(done.stdout)["cubin_bytes"] > 0
 
 
 def test_make_moves_a_venv_of_cuda_13_to_a_cuda_12_driver(clone, tiny_model, tmp_path):

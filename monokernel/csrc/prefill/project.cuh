@@ -68,6 +68,15 @@ INLINE void prefetch_weights(const Launch& launch, Projection p) {
   prefetch_unit(launch, p, tile, own, first), prefetch_unit(launch, p, tile, own, first.next());
 }
 
+// Not a generic lambda: NVRTC 12.8 crashes on one that declares Accumulators.
+template <int Tiles>
+INLINE void multiply(InputPipeline& pipeline, bool has_huge) {
+  Accumulators<Tiles> totals;
+  multiply_tile(pipeline, totals, has_huge);
+  if constexpr (!kAsync) sync_block();  // the ring has been read, before the sums take its place
+  store_sums(totals);
+}
+
 // A tile's epilogue runs once the next tile's input has been requested.
 INLINE void project(const Launch& launch, Projection projection) {
   const bool has_huge = Input(launch, projection).has_huge(launch);
@@ -81,13 +90,7 @@ INLINE void project(const Launch& launch, Projection projection) {
     if (index >= kBlocks) finish(launch, p, Tile(launch, p, index - kBlocks));
     if (!tile.exists()) return;
     if constexpr (!kAsync) sync_block();  // the sums have been read, before the ring takes their place
-    const auto multiply = [&](auto tiles) {
-      Accumulators<tiles> totals;
-      multiply_tile(pipeline, totals, has_huge);
-      if constexpr (!kAsync) sync_block();  // and the ring, before the sums take its place
-      store_sums(totals);
-    };
-    tile.size == kLargestTile ? multiply(Index<2>{}) : multiply(Index<1>{});
+    tile.size == kLargestTile ? multiply<2>(pipeline, has_huge) : multiply<1>(pipeline, has_huge);
     sync_block();  // the sums are written, and the ring has been read
   }
 }
