@@ -2,15 +2,13 @@
 
 import re
 import shutil
-import subprocess
 import sys
 
-import openai
 import pytest
 
 from monokernel.cache import cache_dir
-from tests.csrc.emulate import ROOT, emulate
-from tests.runtime.server.harness import Clients
+from tests.csrc.emulate import emulate
+from tests.runtime.server.harness import log_of_lost_device
 
 LOST = ("ILLEGAL_ADDRESS", "doctor", "restart it")
 
@@ -72,17 +70,7 @@ def test_a_kernel_that_dies_while_generating_is_reported_and_leaks_nothing(model
 def test_a_kernel_that_dies_under_a_server_is_logged_and_ends_the_process(model):
     emulator = [sys.executable, "-m", "tests.emulator", "--fail", "kernel=ILLEGAL_ADDRESS@60", "--"]
     serve = [sys.executable, "-m", "monokernel", "serve", "-m", model, "--device", "cuda", "--port", "0"]
-    with subprocess.Popen([*emulator, *serve], cwd=ROOT, stderr=subprocess.PIPE, text=True) as process:
-        try:
-            url = next(filter(None, (re.search(r"(http://\S+)/v1", line) for line in process.stderr)))[1]
-            clients = Clients(url)
-            with pytest.raises(openai.InternalServerError, match="ILLEGAL_ADDRESS"):
-                for _ in range(60):
-                    clients.chat(max_tokens=1)
-            assert process.wait(60) == 1
-            log = process.stderr.read()
-        finally:
-            process.kill()
+    log = log_of_lost_device([*emulator, *serve], "ILLEGAL_ADDRESS", requests=60)
     assert re.match("Device fault: .*ILLEGAL_ADDRESS", log) and "Traceback" not in log
     assert re.search("Error: The server stopped because its device is lost.*ILLEGAL_ADDRESS", log)
 

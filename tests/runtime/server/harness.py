@@ -3,6 +3,7 @@
 import json
 import re
 import socket
+import subprocess
 import threading
 import time
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ import gguf
 import httpx
 import numpy as np
 import openai
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from monokernel.loader.synthetic.shapes import Shape
@@ -19,7 +21,7 @@ from monokernel.loader.synthetic.weights import random_weights
 from monokernel.loader.text.vocabulary import TokenType
 from monokernel.runtime.server.app import ServerConfig
 from monokernel.runtime.server.process import _Server, listen
-from tests.cli.processes import start
+from tests.cli.processes import ROOT, start
 from tests.models import tiny_gguf
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -73,13 +75,18 @@ def on_a_thread(engine, **limits):
             thread.join(60)
 
 
+def clients_of(process):
+    """Waits for the server to print its address."""
+    found = (re.search(rb"(http://\S+)/v1", line) for line in process.stderr)
+    return Clients(next(filter(None, found))[1].decode())
+
+
 @contextmanager
 def in_a_process(model, *options):
     """`monokernel serve`, which must exit cleanly and log only about requests: `clients.log` afterwards."""
     with start("serve", "-m", model, "--port", 0, *options) as process:
         try:
-            found = (re.search(rb"(http://\S+)/v1", line) for line in process.stderr)
-            clients = Clients(next(filter(None, found))[1].decode())
+            clients = clients_of(process)
             clients.process = process
             yield clients
             clients.close()
@@ -90,6 +97,20 @@ def in_a_process(model, *options):
                 line for line in clients.log if not re.match("Refused|Ignoring|Failed.*shutting down", line)
             ]
             assert (output, others, process.returncode) == (b"", [], 0)
+        finally:
+            process.kill()
+
+
+def log_of_lost_device(command, cause, requests=1):
+    """One of so many requests to the command's server must fail with `cause`, and the server exit with 1."""
+    with subprocess.Popen(command, cwd=ROOT, stderr=subprocess.PIPE) as process:
+        try:
+            clients = clients_of(process)
+            with pytest.raises(openai.InternalServerError, match=cause):
+                for _ in range(requests):
+                    clients.chat(max_tokens=1)
+            assert process.wait(60) == 1
+            return process.stderr.read().decode()
         finally:
             process.kill()
 

@@ -2,8 +2,6 @@
 
 import json
 import random
-import re
-import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -16,8 +14,14 @@ from click.testing import CliRunner
 from monokernel import Engine, SamplingParams
 from monokernel.cli.main import main
 from monokernel.runtime.server.process import listen
-from tests.cli.processes import ROOT
-from tests.runtime.server.harness import Clients, agent_gguf, converse, eventually, in_a_process, upload
+from tests.runtime.server.harness import (
+    agent_gguf,
+    converse,
+    eventually,
+    in_a_process,
+    log_of_lost_device,
+    upload,
+)
 
 ENDLESS = {"max_tokens": 1_000_000, "extra_body": {"ignore_eos": True}}
 
@@ -146,16 +150,7 @@ with patch("monokernel.runtime.engine.open_device", lambda *_: device):
 
 @pytest.mark.slow
 def test_a_lost_device_is_logged_and_ends_the_process_with_an_error(tiny_model):
-    command = [sys.executable, "-c", LOSING, tiny_model]
-    with subprocess.Popen(command, cwd=ROOT, stderr=subprocess.PIPE, text=True) as process:
-        try:
-            url = next(filter(None, (re.search(r"(http://\S+)/v1", line) for line in process.stderr)))[1]
-            with pytest.raises(openai.InternalServerError, match="illegal address"):
-                Clients(url).chat()
-            assert process.wait(60) == 1
-            log = process.stderr.read()
-        finally:
-            process.kill()
+    log = log_of_lost_device([sys.executable, "-c", LOSING, tiny_model], "illegal address")
     assert log.startswith("Device fault: An illegal address.") and "Traceback" not in log
     assert "Error: The server stopped because its device is lost" in log
 
