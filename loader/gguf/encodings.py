@@ -41,6 +41,7 @@ ENCODINGS = {
         Encoding("F16", 1, 1, 2),
         Encoding("BF16", 30, 1, 2),
         Encoding("F32", 0, 1, 4),
+        Encoding("MXFP4", 39, 32, 17),
     )
 }
 MATRIX_TYPES = tuple(ENCODINGS)

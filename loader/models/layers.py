@@ -22,7 +22,7 @@ class Part:
 
     #: Its name in GGUF, without `blk.N.` and `.weight`.
     role: str
-    #: Outermost first.
+    #: Outermost first. A part of the experts has one for each, in its first dimension.
     shape: tuple[int, ...]
     #: The name of its tensor in a Hugging Face checkpoint, without `model.layers.N.`.
     checkpoint: str
@@ -30,6 +30,10 @@ class Part:
     fused_in: str | None = None
     #: Its rows are heads that RoPE rotates.
     rotated: bool = False
+
+    @property
+    def is_matrix(self) -> bool:
+        return len(self.shape) > 1 and not self.role.endswith(".bias")
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +45,9 @@ class Projection:
 
     name: str
     stacks: tuple[tuple[str, ...], ...]
+    #: Each matrix holds so many experts' rows, end to end, of which a token uses `chosen`.
+    experts: int = 1
+    chosen: int = 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,7 +63,7 @@ class QueryGain:
 
 @dataclass(frozen=True, slots=True)
 class Attention:
-    """Causal grouped-query attention over the whole context."""
+    """Causal grouped-query attention."""
 
     heads: int
     kv_heads: int
@@ -70,6 +77,11 @@ class Attention:
     #: The file stacks Q, K and V in one tensor.
     fused: bool = False
     query_gain: QueryGain | None = None
+    #: A query sees this many positions, its own included. 0 is the whole context.
+    window: int = 0
+    #: Each head has one more score in its softmax, which weighs no value.
+    sinks: bool = False
+    output_bias: bool = False
 
     @property
     def cached_values(self) -> int:
@@ -92,7 +104,12 @@ class Attention:
                 parts.append(Part(f"attn_{x}.bias", (count,), f"self_attn.{x}_proj.bias", rotated=x != "v"))
             if self.qk_norm and x != "v":
                 parts.append(Part(f"attn_{x}_norm", (self.head_dim,), f"self_attn.{x}_norm.weight"))
-        return [*parts, Part("attn_output", (hidden, rows["q"]), "self_attn.o_proj.weight")]
+        parts.append(Part("attn_output", (hidden, rows["q"]), "self_attn.o_proj.weight"))
+        if self.output_bias:
+            parts.append(Part("attn_output.bias", (hidden,), "self_attn.o_proj.bias"))
+        if self.sinks:
+            parts.append(Part("attn_sinks", (self.heads,), "self_attn.sinks"))
+        return parts
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,11 +133,54 @@ class FeedForward:
 
 
 @dataclass(frozen=True, slots=True)
+class Clamp:
+    """gpt-oss's SwiGLU: g sigmoid(slope g) (u + 1), where g = min(gate, limit) and u = up within ±limit."""
+
+    limit: float
+    slope: float
+
+
+@dataclass(frozen=True, slots=True)
+class Experts:
+    """A router scores `count` SwiGLUs. The best `k` run, and are weighed by the softmax of their scores."""
+
+    count: int
+    k: int
+    #: Of each.
+    width: int
+    #: On the router and on all three matrices.
+    biased: bool = False
+    clamp: Clamp | None = None
+
+    @property
+    def projections(self) -> tuple[Projection, ...]:
+        return (
+            Projection("router", (("ffn_gate_inp",),)),
+            Projection("gate_up", (("ffn_gate_exps",), ("ffn_up_exps",)), self.count, self.k),
+            Projection("down", (("ffn_down_exps",),), self.count, self.k),
+        )
+
+    def parts(self, hidden: int) -> list[Part]:
+        shapes = {
+            "ffn_gate_inp": (self.count, hidden),
+            "ffn_gate_exps": (self.count, self.width, hidden),
+            "ffn_up_exps": (self.count, self.width, hidden),
+            "ffn_down_exps": (self.count, hidden, self.width),
+        }
+        parts = [Part("ffn_norm", (hidden,), "post_attention_layernorm.weight")]
+        for role, shape in shapes.items():
+            parts.append(Part(role, shape, ""))
+            if self.biased:
+                parts.append(Part(f"{role}.bias", shape[:-1], ""))
+        return parts
+
+
+@dataclass(frozen=True, slots=True)
 class Layer:
     """x += mixer(rmsnorm(x)), then x += feed_forward(rmsnorm(x))."""
 
     mixer: Attention
-    feed_forward: FeedForward
+    feed_forward: FeedForward | Experts
     #: Multiplies what each of the two adds.
     residual_scale: float = 1.0
 
@@ -172,6 +232,11 @@ class ModelConfig:
         for name, value in derived.items():
             object.__setattr__(self, name, value)
 
+    @property
+    def window(self) -> int:
+        """That of the layers that have one, or 0."""
+        return max(layer.mixer.window for layer in self.layers)
+
     def with_layers(self, change: Callable[[int, Layer], Layer]) -> ModelConfig:
         """`change` is given each layer's index too."""
         return replace(self, layers=tuple(change(*numbered) for numbered in enumerate(self.layers)))
@@ -180,5 +245,7 @@ class ModelConfig:
         return self.with_layers(lambda index, layer: replace(layer, mixer=change(index, layer.mixer)))
 
     def for_context(self, length: int) -> ModelConfig:
-        """As an engine with this `max_context` runs it."""
-        return self.with_mixers(lambda _, mixer: replace(mixer, rope=mixer.rope.for_context(length)))
+        """As an engine with this `max_context` runs it. A window that holds all of that is none."""
+        return self.with_mixers(
+            lambda _, m: replace(m, rope=m.rope.for_context(length), window=m.window * (m.window < length))
+        )

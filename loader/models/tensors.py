@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from math import prod
 
 from monokernel.loader.gguf.writer import PendingTensor
 from monokernel.loader.models.layers import ModelConfig, Part
@@ -36,12 +37,12 @@ def build_weights(
     def layer(index: int) -> LayerWeights:
         matrices, vectors = {}, {}
         for name, parts in layer_tensors(config, index).items():
-            if len(parts[0].shape) == 1:
-                vectors[parts[0].role] = vector(name, *parts[0].shape)
+            if not parts[0].is_matrix:
+                vectors[parts[0].role] = vector(name, prod(parts[0].shape))
                 continue
             whole, first = matrix(name, *_stacked(parts)), 0
             for part in parts:
-                rows = part.shape[0]
+                rows = prod(part.shape[:-1])
                 matrices[part.role] = replace(whole, rows=rows, data=whole.data[first : first + rows])
                 first += rows
         return LayerWeights(matrices, vectors)
@@ -59,7 +60,7 @@ def tensors_of(weights: Weights) -> list[PendingTensor]:
         tensors.append(pending(HEAD, weights.head))
     for index, layer in enumerate(weights.layers):
         for name, parts in layer_tensors(weights.config, index).items():
-            if len(parts[0].shape) == 1:
+            if not parts[0].is_matrix:
                 tensors.append(pending(name, layer.vectors[parts[0].role]))
             else:
                 stack = [layer.matrices[part.role] for part in parts]
@@ -75,4 +76,4 @@ def pending(name: str, value: Matrix | Vector) -> PendingTensor:
 
 
 def _stacked(parts: list[Part]) -> tuple[int, int]:
-    return sum(part.shape[0] for part in parts), parts[0].shape[1]
+    return sum(prod(part.shape[:-1]) for part in parts), parts[0].shape[-1]

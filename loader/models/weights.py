@@ -14,7 +14,7 @@ from monokernel.loader.models.source import Vector
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Matrix:
-    """A weight matrix of `rows` outputs by `cols` inputs."""
+    """A weight matrix of `rows` outputs by `cols` inputs. One for experts has each one's rows in turn."""
 
     #: That of the tensor that holds it.
     name: str
@@ -24,11 +24,13 @@ class Matrix:
     cols: int
     #: The file's bytes, shaped [rows, bytes per row]; usually a view of a memory map.
     data: NDArray[np.uint8]
+    #: Contiguous bytes of which this and other matrices' `data` are slices. They go to a card only once.
+    stock: NDArray[np.uint8] | None = None
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class LayerWeights:
-    """A layer's parts, by role."""
+    """A layer's parts, by role. A vector of the experts has each one's in turn."""
 
     matrices: Mapping[str, Matrix]
     vectors: Mapping[str, Vector]

@@ -53,6 +53,9 @@ _SCALES = {
     "IQ4_XS": _Scales(1245),
 }
 
+#: The RMS of its sixteen values.
+_MXFP4_RMS = 2.926
+
 # Logits spread by the product of these two. The final norm carries most of it, because a tied
 # head also scores the input token by the square of the embedding's gain.
 _EMBEDDING_GAIN = 1.0
@@ -65,7 +68,10 @@ def random_matrix(name: str, type: str, rows: int, cols: int, *, seed: int = 0, 
     rms = gain / cols**0.5
     generator = _generator(seed, name)
     data: NDArray[Any]
-    if type in _SCALES:
+    if type == "MXFP4":
+        data = generator.bit_generator.random_raw(-(-size // 8)).view(np.uint8)[:size]
+        _scatter_exponents(data[:: ENCODINGS[type].block_bytes], rms / _MXFP4_RMS)
+    elif type in _SCALES:
         data = generator.bit_generator.random_raw(-(-size // 8)).view(np.uint8)[:size]
         blocks, scales = data.view(np.uint16).reshape(-1, ENCODINGS[type].block_bytes // 2), _SCALES[type]
         _scatter_around(blocks[:, scales.scale_at], rms / scales.rms, either_sign=not scales.minimum)
@@ -140,3 +146,9 @@ def _scatter_around(field: NDArray[np.uint16], centre: float, *, either_sign: bo
     noise = (1 << min(8, max((bits & 0x7FFF).bit_length() - 2, 0))) - 1
     field &= np.uint16(noise | (0x8000 if either_sign else 0))
     field += np.uint16(bits - noise // 2)
+
+
+def _scatter_exponents(field: NDArray[np.uint8], rms: float) -> None:
+    """Turn random bytes into the exponents of the powers of two on either side of `rms`, with that RMS."""
+    below = int(np.floor(np.log2(rms)))
+    field[:] = (field < 256 * ((rms / 2.0**below) ** 2 - 1) / 3) + np.uint8(127 + below)

@@ -21,6 +21,7 @@ UNIT_BYTES = {
     "F16": 8192,
     "BF16": 8192,
     "F32": 8192,
+    "MXFP4": 2176,
 }
 TYPE_NUMBERS = {name: number for number, name in enumerate(UNIT_BYTES)}
 

@@ -9,7 +9,7 @@ from typing import Literal, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from monokernel.limits import MAX_ROWS, PREFILL_CHUNK
+from monokernel.limits import MAX_ROWS, PAGE_SIZE, PREFILL_CHUNK, WIDE_TOKENS
 from monokernel.runtime.backends.pace import Pace
 from monokernel.runtime.params import Sampling
 
@@ -77,6 +77,14 @@ class Capacity:
     prefill: str = "steps"
     #: Set by a device that was not asked for "steps", if it can prefill wide. The cpu must be asked.
     wide: Wide | None = None
+    #: Set by a device whose model has layers that see only so many positions.
+    window: int = 0
+
+    @property
+    def window_pages(self) -> int:
+        """Those layers' KV is in a pool of its own, whose pages are numbered from `pages` on."""
+        for_a_slot = -(-(self.window + WIDE_TOKENS) // PAGE_SIZE) + 1
+        return min(self.pages, self.slots * for_a_slot) if self.window else 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -202,10 +210,13 @@ class Device(Protocol):
         """Make `pages` the slot's pages from index `first` on. A page is mapped before its use.
 
         Slots may share their first pages, which no row may then write. The device notices by itself.
+
+        A run of window pages goes in a second table. It may begin at any index, and leaves the other entries
+        as they are. A row reads only those that hold a position of its window.
         """
 
     def copy_page(self, source: int, target: int) -> None:
-        """Copy one page's keys and values, in every layer."""
+        """Copy one page's keys and values to another of its pool, in every layer of that pool."""
 
     def set_tokens(self, slot: int, tokens: Sequence[int], prediction: Sequence[int] = ()) -> None:
         """Give the slot's whole sequence, for a request that reads its history, once before its first step.

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from monokernel.limits import PAGE_SIZE
-from monokernel.loader.models.layers import Attention
+from monokernel.loader.models.layers import Attention, Clamp, Experts
 from monokernel.loader.models.weights import LayerWeights, Matrix, Weights
 from monokernel.runtime.backends.interface import Capacity, Row
 
@@ -75,7 +75,12 @@ class ForwardPass:
         for index in indices:
             layer, weights = self._config.layers[index], self._weights.layers[index]
             x = x + self._attention(x, rows, index, layer.mixer, weights) * layer.residual_scale
-            x = x + self._feed_forward(x, weights) * layer.residual_scale
+            normed = self._norm(x, weights.vectors["ffn_norm"])
+            if isinstance(layer.feed_forward, Experts):
+                added = self._experts(normed, rows, index, layer.feed_forward, weights)
+            else:
+                added = self._feed_forward(normed, weights)
+            x = x + added * layer.residual_scale
         return x
 
     @np.errstate(all="ignore")
@@ -86,9 +91,32 @@ class ForwardPass:
         )
 
     def _feed_forward(self, x: Array, weights: LayerWeights) -> Array:
-        x = self._norm(x, weights.vectors["ffn_norm"])
         gate, up = (self._project(x, weights.matrices[role]) for role in ("ffn_gate", "ffn_up"))
-        return self._project(gate / (1 + np.exp(-gate)) * up, weights.matrices["ffn_down"])
+        return self._project(_swiglu(gate, up), weights.matrices["ffn_down"])
+
+    def _experts(
+        self, x: Array, rows: Sequence[Row], index: int, experts: Experts, weights: LayerWeights
+    ) -> Array:
+        def project(x: Array, role: str, expert: int) -> Array:
+            dense, bias = self._dense[weights.matrices[role]], weights.vectors.get(f"{role}.bias")
+            y = _product(x, dense.reshape(experts.count, -1, dense.shape[1])[expert])
+            return y if bias is None else y + bias.reshape(experts.count, -1)[expert]
+
+        scores = self._project(x, weights.matrices["ffn_gate_inp"], weights.vectors.get("ffn_gate_inp.bias"))
+        chosen = self._choose(scores, rows, index, experts.k)
+        shares = np.where(chosen, np.exp(scores - scores.max(axis=-1, keepdims=True)), 0)
+        shares /= shares.sum(axis=-1, keepdims=True)
+        total = np.zeros_like(x)
+        for expert in np.flatnonzero(chosen.any(axis=0)).tolist():
+            own = chosen[:, expert]
+            gate, up = (project(x[own], role, expert) for role in ("ffn_gate_exps", "ffn_up_exps"))
+            y = project(_swiglu(gate, up, experts.clamp), "ffn_down_exps", expert)
+            total[own] += shares[own, expert, None] * y
+        return total
+
+    def _choose(self, scores: Array, rows: Sequence[Row], index: int, k: int) -> NDArray[np.bool_]:
+        """Each row's best `k`, and of equals the first. A check may put the kernel's choices in its place."""
+        return np.asarray(np.argsort(np.argsort(-scores, kind="stable")) < k)
 
     def _attention(
         self, x: Array, rows: Sequence[Row], index: int, mixer: Attention, weights: LayerWeights
@@ -105,10 +133,13 @@ class ForwardPass:
             pages = [self._pages[page][index] for page in self._page_table[slot, : -(-length // PAGE_SIZE)]]
             keys, values = np.concatenate(pages, axis=1)[:, :length].astype(np.float32)
             for i in mine:
+                end = positions[i] + 1
+                seen = slice(max(end - (mixer.window or end), 0), end)
                 mixed[i] = _attend(
-                    q[i], keys[: positions[i] + 1], values[: positions[i] + 1], mixer.score_scale
+                    q[i], keys[seen], values[seen], mixer.score_scale, weights.vectors.get("attn_sinks")
                 )
-        return self._project(mixed.reshape(len(rows), -1), weights.matrices["attn_output"])
+        bias = weights.vectors.get("attn_output.bias")
+        return self._project(mixed.reshape(len(rows), -1), weights.matrices["attn_output"], bias)
 
     def _heads(
         self, x: Array, positions: NDArray[np.intp], mixer: Attention, weights: LayerWeights
@@ -135,19 +166,30 @@ class ForwardPass:
         return np.asarray(x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + self._config.rms_eps) * gain)
 
     def _project(self, x: Array, matrix: Matrix, bias: Array | None = None) -> Array:
-        dense, columns = self._dense[matrix], np.ascontiguousarray(x)[:, :, None]
-        whole = matrix.rows // _BAND * _BAND
-        bands = dense[:whole].reshape(-1, 1, _BAND, matrix.cols) @ columns  # [bands, rows, _BAND, 1]
-        y: Array = np.hstack([bands.swapaxes(0, 1).reshape(len(x), whole), (dense[whole:] @ columns)[..., 0]])
+        y = _product(x, self._dense[matrix])
         return y if bias is None else y + bias
 
 
-def _attend(q: Array, keys: Array, values: Array, scale: float) -> Array:
+def _product(x: Array, dense: Array) -> Array:
+    columns, whole = np.ascontiguousarray(x)[:, :, None], len(dense) // _BAND * _BAND
+    bands = dense[:whole].reshape(-1, 1, _BAND, dense.shape[1]) @ columns  # [bands, rows, _BAND, 1]
+    return np.hstack([bands.swapaxes(0, 1).reshape(len(x), whole), (dense[whole:] @ columns)[..., 0]])
+
+
+def _swiglu(gate: Array, up: Array, clamp: Clamp | None = None) -> Array:
+    if clamp:
+        gate, up = np.minimum(gate, clamp.limit), up.clip(-clamp.limit, clamp.limit) + 1
+    return np.asarray(gate / (1 + np.exp(-gate * (clamp.slope if clamp else 1))) * up)
+
+
+def _attend(q: Array, keys: Array, values: Array, scale: float, sinks: Array | None) -> Array:
     """Grouped-query attention of q [heads, d] over keys and values [length, kv heads, d]."""
     _, kv_heads, d = keys.shape
     scores = q.reshape(kv_heads, -1, d) @ keys.transpose(1, 2, 0) * scale  # [kv heads, group, length]
+    if sinks is not None:
+        scores = np.concatenate([scores, sinks.reshape(kv_heads, -1, 1)], axis=-1)
     weight = np.exp(scores - scores.max(axis=-1, keepdims=True))
-    mixed = weight @ values.transpose(1, 0, 2) / weight.sum(axis=-1, keepdims=True)
+    mixed = weight[..., : len(keys)] @ values.transpose(1, 0, 2) / weight.sum(axis=-1, keepdims=True)
     return np.asarray(mixed.reshape(q.shape))
 
 
