@@ -82,9 +82,14 @@ class Capacity:
 
     @property
     def window_pages(self) -> int:
-        """Those layers' KV is in a pool of its own, whose pages are numbered from `pages` on."""
-        for_a_slot = -(-(self.window + WIDE_TOKENS) // PAGE_SIZE) + 1
-        return min(self.pages, self.slots * for_a_slot) if self.window else 0
+        """Those layers' KV is in a pool of its own, whose pages are numbered from `pages` on.
+
+        Each slot has room for its window, for a launch, and for a window that it has left behind to resume
+        from. A sixteenth of `pages` is for more of those.
+        """
+        window = -(-self.window // PAGE_SIZE) + 2  # It may begin within a page, and the one before is kept.
+        for_a_slot = 2 * window + WIDE_TOKENS // PAGE_SIZE
+        return min(self.pages, self.slots * for_a_slot + self.pages // 16) if self.window else 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -212,7 +217,9 @@ class Device(Protocol):
         Slots may share their first pages, which no row may then write. The device notices by itself.
 
         A run of window pages goes in a second table. It may begin at any index, and leaves the other entries
-        as they are. A row reads only those that hold a position of its window.
+        as they are. A row reads only those that hold a position of its window. They reach as far as the
+        next launch can go, which may be short of the slot's other pages. Slots that share a page need not
+        both have its window page.
         """
 
     def copy_page(self, source: int, target: int) -> None:

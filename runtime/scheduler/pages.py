@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from monokernel.limits import PAGE_SIZE
 
@@ -15,8 +15,9 @@ def pages_for(positions: int) -> int:
 class PagePool:
     """Every page is either free or has one reference for each of its holders."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, on_free: Callable[[int], None] | None = None) -> None:
         self.size = size
+        self._on_free = on_free
         self._references = [0] * size
         # A stack, so that the pages in use stay few and warm.
         self._free = list(reversed(range(size)))
@@ -50,6 +51,8 @@ class PagePool:
             self._references[page] -= 1
             if not self._references[page]:
                 self._free.append(page)
+                if self._on_free:
+                    self._on_free(page)
 
     def _require_held(self, page: int) -> None:
         if not self._references[page]:

@@ -5,12 +5,13 @@ from __future__ import annotations
 from array import array
 from bisect import bisect_left, insort
 from collections import OrderedDict
+from collections.abc import Callable
 from typing import NamedTuple
 
 from monokernel.limits import PAGE_SIZE
 from monokernel.runtime.scheduler.pages import PagePool, pages_for
 
-_ROOT = -1
+ROOT = -1
 
 
 def common_length(a: array[int], b: array[int]) -> int:
@@ -38,6 +39,18 @@ class Match(NamedTuple):
     rest: Entry | None
 
 
+def closest(children: list[Entry], wanted: array[int]) -> tuple[Entry | None, int]:
+    """The one of these sorted entries that starts with the most of these tokens, and with how many."""
+    index = bisect_left(children, (wanted,))
+    best, most = None, 0
+    for entry in reversed(children[max(index - 1, 0) : index + 1]):
+        if entry.tokens == wanted:
+            return entry, len(wanted)
+        if (length := common_length(entry.tokens, wanted)) > most:
+            best, most = entry, length
+    return best, most
+
+
 class PrefixCache:
     """A tree of pages, in which a page's parent is the full page before it in its sequence.
 
@@ -46,8 +59,8 @@ class PrefixCache:
     first, so the page that has been idle longest is always a leaf.
     """
 
-    def __init__(self, size: int) -> None:
-        self.pool = PagePool(size)
+    def __init__(self, size: int, on_free: Callable[[int], None] | None = None) -> None:
+        self.pool = PagePool(size, on_free)
         self._entries: dict[int, Entry] = {}
         #: Sorted, so that the child most like some tokens is next to where they would be inserted.
         self._children: dict[int, list[Entry]] = {}
@@ -65,19 +78,19 @@ class PrefixCache:
     def match(self, tokens: array[int]) -> Match:
         """The longest cached prefix. The caller becomes a holder of its full pages."""
         pages: list[int] = []
-        page = _ROOT
+        page = ROOT
         for end in range(PAGE_SIZE, len(tokens) + 1, PAGE_SIZE):
             if not (children := self._children.get(page)):
                 break
             content = tokens[end - PAGE_SIZE : end]
             # Most pages have one child, and a long history has thousands of pages.
-            entry = children[0] if len(children) == 1 else self._closest(page, content)[0]
+            entry = children[0] if len(children) == 1 else closest(children, content)[0]
             if entry is None or entry.tokens != content:
                 break
             pages.append(page := entry.page)
         self._hold(pages)
         start = len(pages) * PAGE_SIZE
-        rest, length = self._closest(page, tokens[start : start + PAGE_SIZE])
+        rest, length = closest(self._children.get(page, []), tokens[start : start + PAGE_SIZE])
         return Match(start + length, pages, rest)
 
     def borrow(self, entry: Entry, length: int) -> None:
@@ -107,14 +120,13 @@ class PrefixCache:
         """
         unchanged = len(pages)
         for index in range(start // PAGE_SIZE, pages_for(end)):
-            page, parent = pages[index], pages[index - 1] if index else _ROOT
+            page, parent = pages[index], pages[index - 1] if index else ROOT
             content = tokens[index * PAGE_SIZE : min(end, (index + 1) * PAGE_SIZE)]
             if page in self._entries:
                 self._forget(page)
-            twin, length = self._closest(parent, content)
+            twin, length = closest(self._children.get(parent, []), content)
             if twin and length == PAGE_SIZE:
-                self._hold([twin.page])
-                self.pool.release([page])
+                self._exchange(page, twin.page)
                 pages[index], unchanged = twin.page, min(unchanged, index)
             else:
                 self._entries[page] = entry = Entry(content, page, parent)
@@ -129,17 +141,9 @@ class PrefixCache:
             if page in self._entries and self.pool.references(page) == 1:
                 self._idle[page] = None
 
-    def _closest(self, parent: int, wanted: array[int]) -> tuple[Entry | None, int]:
-        """The child that starts with the most of these tokens, and with how many."""
-        children = self._children.get(parent, [])
-        index = bisect_left(children, (wanted,))
-        best, most = None, 0
-        for entry in reversed(children[max(index - 1, 0) : index + 1]):
-            if entry.tokens == wanted:
-                return entry, len(wanted)
-            if (length := common_length(entry.tokens, wanted)) > most:
-                best, most = entry, length
-        return best, most
+    def _exchange(self, page: int, twin: int) -> None:
+        self._hold([twin])
+        self.pool.release([page])
 
     def _hold(self, pages: list[int]) -> None:
         self.pool.retain(pages)

@@ -55,6 +55,11 @@ class Request:
     #: How many of those pages the device knows, and how many positions the prefix cache knows.
     mapped: int = 0
     recorded: int = 0
+    #: The indices of the pages whose window pages it holds, and up to which of them the device knows.
+    window: range = range(0)
+    window_mapped: int = 0
+    #: Positions from which some later request is likely to resume.
+    landmarks: list[int] = field(default_factory=list)
     #: An older request that is about to evaluate this one's first `shared` tokens.
     leader: Request | None = None
     shared: int = 0
@@ -97,8 +102,9 @@ class Request:
         """Forget the slot and the KV. Logits that were delivered are not wanted again."""
         if not self.sampling:
             self.score_from = max(self.score_from, self.evaluated)
-        self.evaluated = self.mapped = self.recorded = 0
+        self.evaluated = self.mapped = self.recorded = self.window_mapped = 0
         self.slot, self.pages, self.leader = -1, [], None
+        self.window, self.landmarks = range(0), []
 
     def take_token(self, token: int, detail: Detail | None, place: int) -> None:
         """Take the token at this place among those of its step. All but the first followed a draft."""

@@ -43,6 +43,10 @@ class Stats:
     fault: str | None
     #: Whether that error cost the process its GPU. Every later request fails.
     lost: bool = False
+    #: As `pages` and its two parts, for the pool of the layers that have a sliding window.
+    window_pages: int = 0
+    window_pages_used: int = 0
+    window_pages_cached: int = 0
 
 
 class _Probe(Request):
@@ -124,7 +128,8 @@ class Runner:
 
     def stats(self) -> Stats:
         """Any thread may call this. It does not wait for the step in progress."""
-        scheduler, cache = self._scheduler, self._scheduler.cache
+        scheduler = self._scheduler
+        cache, windows = scheduler.cache, scheduler.windows
         return Stats(
             waiting=len(scheduler.waiting) + sum(not request.cancelled for request in self._inbox.copy()),
             running=len(scheduler.running),
@@ -136,6 +141,9 @@ class Runner:
             generated_tokens=self._generated_tokens,
             fault=self._fault,
             lost=self._lost,
+            window_pages=windows.window_pages if windows else 0,
+            window_pages_used=windows.window_pages_held if windows else 0,
+            window_pages_cached=windows.window_pages_idle if windows else 0,
         )
 
     def probe(self) -> None:

@@ -12,6 +12,7 @@ from monokernel.runtime.scheduler.passes import passes_for
 from monokernel.runtime.scheduler.prefixes import PrefixCache, common_length
 from monokernel.runtime.scheduler.request import Request
 from monokernel.runtime.scheduler.turns import Turn
+from monokernel.runtime.scheduler.windows import WindowedCache
 
 #: Positions mapped beyond the next burst's while there is room, so that few launches need a mapping.
 LOOKAHEAD = 256
@@ -29,6 +30,16 @@ def _stride(request: Request) -> int:
     return 1 + MAX_DRAFT if request.sampling and request.sampling.leaps else 1
 
 
+def _longest_launch(capacity: Capacity, max_burst: int) -> int:
+    """The most positions past those known to be evaluated that a launch of any kind may write."""
+    return max(
+        capacity.wide.tokens if capacity.wide else 0,
+        max_burst * capacity.prefill_chunk,
+        capacity.rows + MAX_DRAFT,
+        (_lead(max_burst) + max_burst) * (1 + MAX_DRAFT),
+    )
+
+
 class Scheduler:
     """Gives requests slots and pages in order of arrival, and packs their rows into batches.
 
@@ -40,7 +51,11 @@ class Scheduler:
     def __init__(self, capacity: Capacity, max_burst: int = MAX_BURST) -> None:
         if capacity.pages < pages_for(capacity.max_context):
             raise ValueError(f"{capacity} must hold one full context")
-        self.cache = PrefixCache(capacity.pages)
+        #: The cache again, if the model has windowed layers.
+        self.windows = (
+            WindowedCache(capacity, _longest_launch(capacity, max_burst)) if capacity.window else None
+        )
+        self.cache = self.windows or PrefixCache(capacity.pages)
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
         self._capacity = capacity
@@ -130,8 +145,11 @@ class Scheduler:
         return bool(self.waiting) and len(self.running) < self._capacity.slots and not self._full
 
     def _mappings(self) -> list[PageRun]:
-        """The pages that the device does not know yet."""
-        mappings: list[PageRun] = []
+        """The pages that the device does not know yet.
+
+        Windows slide only here, so a follower has joined before its leader lets go of what they share.
+        """
+        mappings = self.windows.slide(self.running) if self.windows else []
         for request in self.running:
             if request.mapped < len(request.pages):
                 mappings.append((request.slot, request.mapped, request.pages[request.mapped :]))
@@ -157,7 +175,12 @@ class Scheduler:
             # Few go on as the newcomer does from the first position that the cache has not been told of.
             if other.tokens[(at := other.recorded) : at + 1] == request.tokens[at : at + 1]:
                 self._record(other)
-        length, request.pages, rest = self.cache.match(request.tokens[: request.reusable])
+        if windows := self.windows:
+            (length, request.pages, rest), window_page = windows.resume(request)
+            if self.waiting:  # Without a slot, the next in line cannot follow.
+                request.landmarks.append(common_length(request.tokens, self.waiting[0].tokens))
+        else:
+            length, request.pages, rest = self.cache.match(request.tokens[: request.reusable])
         # Without a page to spare for each elder, the newcomer would soon be put back.
         elders = self.running[: self.running.index(request)]
         spare = sum(len(other.pages) < pages_for(other.limit) for other in elders)
@@ -169,6 +192,8 @@ class Scheduler:
         # The source may have been evicted just now, but its KV lasts until the launch.
         if rest and rest.page != (target := request.pages[length // PAGE_SIZE]):
             setup.copies.append((rest.page, target))
+        if rest and windows:
+            setup.copies += windows.continue_from(request, window_page)
         request.evaluated, request.recorded, request.leader = length, length - length % PAGE_SIZE, None
         if request.admitted_at is None:
             request.cached_tokens = min(length, request.prompt_tokens)
@@ -214,6 +239,8 @@ class Scheduler:
         if self._passes:
             self._passes.drop(request)
         self._record(request)
+        if self.windows:
+            self.windows.leave(request)
         self.cache.release(request.pages)
         self.running.remove(request)
         request.vacate()
@@ -222,6 +249,7 @@ class Scheduler:
         if request.recorded < request.evaluated:
             unchanged = self.cache.record(request.pages, request.tokens, request.recorded, request.evaluated)
             request.recorded, request.mapped = request.evaluated, min(request.mapped, unchanged)
+            request.window_mapped = min(request.window_mapped, unchanged)
 
     def _pack(self, setup: Setup) -> Batch:
         """A pass takes turns with the steps of the requests that are neither in it nor waiting for one."""

@@ -45,7 +45,8 @@ class ReferenceDevice(ForwardPass):
         float32_kv: bool = False,
     ) -> None:
         super().__init__(weights, capacity, float32_kv=float32_kv)
-        self.capacity = replace(capacity, wide=_wide(weights)) if capacity.prefill == "wide" else capacity
+        if capacity.prefill == "wide":
+            self.capacity = replace(self.capacity, wide=_wide(weights))
         #: The residual stream of each span of the last pass.
         self._streams: list[Array] = []
         self._end_tokens = frozenset(end_tokens)
@@ -56,7 +57,8 @@ class ReferenceDevice(ForwardPass):
 
     def map_pages(self, slot: int, first: int, pages: Sequence[int]) -> None:
         super().map_pages(slot, first, pages)
-        self._cached_end[slot] = min((first + len(pages)) * PAGE_SIZE, self.capacity.max_context)
+        if not self._in_window_pool(pages):
+            self._cached_end[slot] = min((first + len(pages)) * PAGE_SIZE, self.capacity.max_context)
 
     def set_tokens(self, slot: int, tokens: Sequence[int], prediction: Sequence[int] = ()) -> None:
         self._texts[slot] = Text(tokens, prediction, self.capacity.max_context)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from itertools import groupby
 
 import gguf
@@ -18,6 +20,7 @@ from monokernel.runtime.backends.interface import Capacity, Row
 Array = NDArray[np.float32]
 #: Rows of a matrix that are multiplied by every row of a step while they are in the processor's cache.
 _BAND = 32
+_UNMAPPED = -1
 
 
 class ForwardPass:
@@ -33,6 +36,7 @@ class ForwardPass:
     def __init__(self, weights: Weights, capacity: Capacity, *, float32_kv: bool = False) -> None:
         self._weights = weights
         self._config = weights.config.for_context(capacity.max_context)
+        self.capacity = replace(capacity, window=self._config.window)
         # These own their memory, since the model's file may change. F32 is dequantized to a view of it.
         self._embedding = weights.embedding.data.copy()
         self._dense = {
@@ -40,26 +44,33 @@ class ForwardPass:
             for matrix in weights.matrices
         }
         self._page_table = np.zeros((capacity.slots, -(-capacity.max_context // PAGE_SIZE)), np.intp)
+        self._window_table = np.full_like(self._page_table, _UNMAPPED)
         self._q8 = capacity.kv_type == "q8" and not float32_kv
         kv_type = np.float32 if float32_kv else np.float16
         shapes = [(2, PAGE_SIZE, x.mixer.kv_heads, x.mixer.head_dim) for x in self._config.layers]
-        #: Each layer's keys and values. A page takes memory from its first use on, not when it is mapped.
-        self._pages: dict[int, list[NDArray[np.floating]]] = defaultdict(
-            lambda: [np.zeros(shape, kv_type) for shape in shapes]
-        )
+        #: Each layer's keys and values, by page. A page takes memory in a layer from its first use there.
+        self._kv: list[dict[int, NDArray[np.floating]]] = [
+            defaultdict(partial(np.zeros, shape, kv_type)) for shape in shapes
+        ]
 
     def map_pages(self, slot: int, first: int, pages: Sequence[int]) -> None:
-        self._page_table[slot, first : first + len(pages)] = pages
+        table = self._window_table if self._in_window_pool(pages) else self._page_table
+        table[slot, first : first + len(pages)] = pages
 
     def copy_page(self, source: int, target: int) -> None:
-        self._pages[target] = [layer.copy() for layer in self._pages[source]]
+        for layer, kv in zip(self._config.layers, self._kv, strict=True):
+            if bool(layer.mixer.window) == self._in_window_pool([source]):
+                kv[target] = kv[source].copy()
 
     def score(self, rows: Sequence[Row]) -> Array:
         return self._head(self._forward(rows))
 
     def close(self) -> None:
         self._dense.clear()
-        self._pages.clear()
+        self._kv.clear()
+
+    def _in_window_pool(self, pages: Sequence[int]) -> bool:
+        return bool(self.capacity.window and len(pages) and pages[0] >= self.capacity.pages)
 
     def _forward(self, rows: Sequence[Row]) -> Array:
         """The residual stream after the last layer, as [rows, hidden]."""
@@ -123,18 +134,21 @@ class ForwardPass:
     ) -> Array:
         positions = np.array([row.position for row in rows])
         q, k, v = self._heads(x, positions, mixer, weights)
+        kv, table = self._kv[index], self._window_table if mixer.window else self._page_table
         for i, row in enumerate(rows):
-            page = self._pages[self._page_table[row.slot, row.position // PAGE_SIZE]]
-            page[index][:, row.position % PAGE_SIZE] = k[i], v[i]
+            kv[table[row.slot, row.position // PAGE_SIZE]][:, row.position % PAGE_SIZE] = k[i], v[i]
+        ends = positions + 1
+        starts = np.maximum(ends - (mixer.window or ends), 0)
         mixed = np.empty_like(q)
         for slot, group in groupby(range(len(rows)), lambda i: rows[i].slot):
             mine = list(group)
-            length = positions[mine[-1]] + 1
-            pages = [self._pages[page][index] for page in self._page_table[slot, : -(-length // PAGE_SIZE)]]
-            keys, values = np.concatenate(pages, axis=1)[:, :length].astype(np.float32)
+            first = starts[mine[0]] // PAGE_SIZE
+            pages = table[slot, first : positions[mine[-1]] // PAGE_SIZE + 1].tolist()
+            if _UNMAPPED in pages:
+                raise ValueError(f"Slot {slot} lacks a window page for position {positions[mine[0]]}.")
+            keys, values = np.concatenate([kv[page] for page in pages], axis=1).astype(np.float32)
             for i in mine:
-                end = positions[i] + 1
-                seen = slice(max(end - (mixer.window or end), 0), end)
+                seen = slice(starts[i] - first * PAGE_SIZE, ends[i] - first * PAGE_SIZE)
                 mixed[i] = _attend(
                     q[i], keys[seen], values[seen], mixer.score_scale, weights.vectors.get("attn_sinks")
                 )
