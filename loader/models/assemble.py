@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sized
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ from monokernel.loader.models.source import (
     Vector,
     misshapen,
 )
-from monokernel.loader.models.tensors import EMBEDDING, HEAD, build_weights
+from monokernel.loader.models.tensors import EMBEDDING, HEAD, Dimensions, build_weights
 from monokernel.loader.models.weights import Matrix, Weights
 
 
@@ -68,13 +69,13 @@ class _Pile:
             raise MonokernelError(f"{self._source} lacks the tensor {name}. Convert or download it again.")
         return self._left[name]
 
-    def matrix(self, name: str, rows: int, cols: int) -> Matrix:
-        self._check_shape(name, rows, cols)
-        tensor = self._pop(name, MATRIX_TYPES)
+    def matrix(self, name: str, shape: Dimensions) -> Matrix:
+        self._check_shape(name, *shape)
+        tensor, rows, cols = self._pop(name, MATRIX_TYPES), prod(shape[:-1]), shape[-1]
         return Matrix(name, tensor.type, rows, cols, tensor.data.reshape(rows, -1))
 
-    def vector(self, name: str, length: int) -> Vector:
-        self._check_shape(name, length)
+    def vector(self, name: str, shape: Dimensions) -> Vector:
+        self._check_shape(name, *shape)
         return self.floats(name)
 
     def floats(self, name: str) -> Vector:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 
 from monokernel.errors import MonokernelError
-from monokernel.loader.models.layers import Attention, FeedForward, Layer, ModelConfig
+from monokernel.loader.models.layers import Attention, Experts, FeedForward, Layer, ModelConfig
 from monokernel.loader.models.rope import Pairs, read_rope
 from monokernel.loader.models.source import Source
 
@@ -16,12 +17,27 @@ _MAX_HEAD_DIM = 1024
 
 
 def dense_decoder(
-    source: Source, pairs: Pairs, *, qk_norm: bool = False, qkv_bias: bool = False, partial_rope: bool = False
+    source: Source,
+    pairs: Pairs,
+    *,
+    qk_norm: bool = False,
+    qkv_bias: bool = False,
+    partial_rope: bool = False,
+    rounded_yarn: bool = True,
+    windowed: bool = False,
+    experts: Callable[[int], Experts] | None = None,
 ) -> ModelConfig:
-    """With `qkv_bias`, Q, K and V must have biases. They may in any case."""
+    """With `qkv_bias`, Q, K and V must have biases. They may in any case.
+
+    With `windowed`, every layer has the file's window, if it gives one. `experts` is given a layer's
+    `feed_forward_length`, and takes the place of its SwiGLU.
+    """
     metadata, key = source.metadata, source.key
-    if experts := metadata.integer(key("expert_count"), 0):
-        raise MonokernelError(f"{source.name} is a mixture of {experts} experts. Use a dense model.")
+    if not experts and (mixed := metadata.integer(key("expert_count"), 0)):
+        raise MonokernelError(
+            f"{source.name} is a mixture of {mixed} experts, and {source.architecture} runs only as a dense "
+            "model. Use a dense one, or a mixture of the architecture qwen3moe, granitemoe or gpt-oss."
+        )
     if not metadata.flag(key("attention.causal"), True):
         raise MonokernelError(f"{source.name} has non-causal attention. Use a model that generates text.")
 
@@ -43,24 +59,30 @@ def dense_decoder(
                 f"{value_dim}. Use a model whose heads have one size and form equal groups."
             )
 
-    rope, context = read_rope(source, pairs, head_dim, partial=partial_rope)
+    rope, context = read_rope(source, pairs, head_dim, partial=partial_rope, rounded_yarn=rounded_yarn)
     biased = qkv_bias or all(f"blk.0.attn_{x}.bias" in source.tensor_names for x in "qkv")
-    # Full attention equals sliding-window attention for as long as the window holds everything.
-    window = metadata.integer(key("attention.sliding_window"), 0) or context
+    window = metadata.integer(key("attention.sliding_window"), 0)
+    if not windowed:  # Whichever layers have it, full attention is the same while it holds everything.
+        context, window = min(context, window or context), 0
     return ModelConfig(
         architecture=source.architecture,
         hidden=hidden,
         vocab=source.vocab,
-        context_length=min(context, window),
+        context_length=context,
         rms_eps=metadata.number(key("attention.layer_norm_rms_epsilon"), low=0),
         layers=tuple(
             Layer(
-                Attention(queries, values, head_dim, rope, head_dim**-0.5, qk_norm, biased),
-                FeedForward(width),
+                Attention(queries, values, head_dim, rope, head_dim**-0.5, qk_norm, biased, window=window),
+                experts(width) if experts else FeedForward(width),
             )
             for queries, values, width in zip(heads, kv_heads, widths, strict=True)
         ),
     )
+
+
+def has_one_window(source: Source) -> bool:
+    """For an architecture whose layers are alike, unless the file gives a pattern."""
+    return source.key("attention.sliding_window_pattern") not in source.metadata
 
 
 def _for_each_layer(source: Source, name: str, count: int) -> list[int]:

@@ -24,12 +24,15 @@ class Part:
     role: str
     #: Outermost first. A part of the experts has one for each, in its first dimension.
     shape: tuple[int, ...]
-    #: The name of its tensor in a Hugging Face checkpoint, without `model.layers.N.`.
+    #: The name of its tensor in a Hugging Face checkpoint, without `model.layers.N.`. The router and the
+    #: experts have none, since checkpoints lay them out in several ways.
     checkpoint: str
     #: The tensor in which a file stacks its rows with other parts', if it has none of its own.
     fused_in: str | None = None
     #: Its rows are heads that RoPE rotates.
     rotated: bool = False
+    #: Its name in GGUF, where that is not its role.
+    alias: str | None = None
 
     @property
     def is_matrix(self) -> bool:
@@ -151,6 +154,8 @@ class Experts:
     #: On the router and on all three matrices.
     biased: bool = False
     clamp: Clamp | None = None
+    #: The file's name for the part whose role is `ffn_norm`.
+    norm: str = "ffn_norm"
 
     @property
     def projections(self) -> tuple[Projection, ...]:
@@ -167,7 +172,7 @@ class Experts:
             "ffn_up_exps": (self.count, self.width, hidden),
             "ffn_down_exps": (self.count, hidden, self.width),
         }
-        parts = [Part("ffn_norm", (hidden,), "post_attention_layernorm.weight")]
+        parts = [Part("ffn_norm", (hidden,), "post_attention_layernorm.weight", alias=self.norm)]
         for role, shape in shapes.items():
             parts.append(Part(role, shape, ""))
             if self.biased:

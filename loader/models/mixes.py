@@ -1,10 +1,10 @@
-"""The type that `llama-quantize` gives each matrix of a dense model, when it has no importance matrix."""
+"""The type that `llama-quantize` gives each matrix of a model, when it has no importance matrix."""
 
 from __future__ import annotations
 
 from monokernel.loader.gguf.encodings import ENCODINGS, FLOAT_TYPES
-from monokernel.loader.models.layers import ModelConfig
-from monokernel.loader.models.tensors import EMBEDDING, HEAD, layer_tensors
+from monokernel.loader.models.layers import Experts, ModelConfig
+from monokernel.loader.models.tensors import EMBEDDING, HEAD, ROUTER, layer_tensors
 
 #: A mix's name: the type of most of its matrices, and its `general.file_type`.
 MIXES = {
@@ -24,6 +24,7 @@ MIXES = {
     "Q6_K": ("Q6_K", 18),
     "IQ4_NL": ("IQ4_NL", 25),
     "IQ4_XS": ("IQ4_XS", 30),
+    "MXFP4_MOE": ("MXFP4", 38),
     "F16": ("F16", 1),
     "BF16": ("BF16", 32),
     "F32": ("F32", 0),
@@ -31,11 +32,16 @@ MIXES = {
 
 #: What stands in for a type when a row is no multiple of its 256 weights.
 _NARROW = {"Q2_K": "Q4_0", "Q3_K": "Q4_0", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0", "IQ4_XS": "IQ4_NL"}
+_UP_TO_FOUR_BITS = ("Q2_K", "Q3_K", "Q4_K", "IQ4_NL", "IQ4_XS")
 
 
 def type_in_mix(mix: str, config: ModelConfig, tied: bool, name: str) -> str:
     """The type of the matrix `name` in a file of this mix."""
     type = MIXES[mix][0]
+    if name.endswith(ROUTER):
+        return "F32"
+    if type == "MXFP4":
+        return type if name.endswith("_exps.weight") else "Q8_0"
     if type in FLOAT_TYPES or type == "Q8_0":
         return type
     cols = config.hidden
@@ -43,13 +49,19 @@ def type_in_mix(mix: str, config: ModelConfig, tied: bool, name: str) -> str:
         type = "Q6_K"
     elif name != EMBEDDING:
         _, layer, role, _ = name.split(".")
-        type = _promotion(mix, config, int(layer), role) or type
-        cols = layer_tensors(config, int(layer))[name][0].shape[1]
+        type = _promotion(mix, config, int(layer), role.removesuffix("_exps")) or type
+        cols = layer_tensors(config, int(layer))[name][0].shape[-1]
     return _NARROW.get(type, type) if cols % ENCODINGS[type].block_weights else type
 
 
 def _promotion(mix: str, config: ModelConfig, layer: int, role: str) -> str | None:
     """The wider type that the sensitive matrices get."""
+    feed_forward = config.layers[layer].feed_forward
+    if isinstance(feed_forward, Experts) and feed_forward.count == 8:  # A rule that was made for Mixtral.
+        if role in ("attn_k", "attn_v"):
+            return "Q8_0"
+        if role == "attn_output":
+            return "Q5_K" if MIXES[mix][0] in _UP_TO_FOUR_BITS and mix != "Q3_K_L" else None
     if role not in ("attn_v", "attn_output", "ffn_down"):
         return None
     grouped = config.n_heads >= 4 * config.n_kv_heads

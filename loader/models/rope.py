@@ -61,7 +61,9 @@ def base_frequencies(base: float, rotated: int) -> NDArray[np.float64]:
     return np.asarray(base ** (-np.arange(0, rotated, 2, dtype=np.float64) / rotated))
 
 
-def read_rope(source: Source, pairs: Pairs, head_dim: int, *, partial: bool) -> tuple[Rope, int]:
+def read_rope(
+    source: Source, pairs: Pairs, head_dim: int, *, partial: bool, rounded_yarn: bool = True
+) -> tuple[Rope, int]:
     """The file's RoPE, and the positions that the model supports with it."""
     metadata, key = source.metadata, source.key("rope")
     rotated = metadata.integer(f"{key}.dimension_count", head_dim)
@@ -85,7 +87,7 @@ def read_rope(source: Source, pairs: Pairs, head_dim: int, *, partial: bool) -> 
     elif kind == "yarn":
         fast = metadata.number(f"{key}.scaling.yarn_beta_fast", 32.0, low=1e-6)
         slow = metadata.number(f"{key}.scaling.yarn_beta_slow", 1.0, low=1e-6)
-        stretched = _yarn_ramp(base, rotated, original or context, fast, slow)
+        stretched = _yarn_ramp(base, rotated, original or context, fast, slow, rounded_yarn)
         frequencies *= 1 - stretched + stretched / factor
         withheld = metadata.number(f"{key}.scaling.yarn_log_multiplier", 0, low=0)
         magnitude *= yarn_magnitude(factor) / yarn_magnitude(factor, withheld)
@@ -119,14 +121,18 @@ def yarn_magnitude(factor: float, weight: float = 1.0) -> float:
     return 1 + 0.1 * weight * math.log(max(factor, 1))
 
 
-def _yarn_ramp(base: float, rotated: int, context: int, fast: float, slow: float) -> NDArray[np.float64]:
+def _yarn_ramp(
+    base: float, rotated: int, context: int, fast: float, slow: float, rounded: bool
+) -> NDArray[np.float64]:
     """0 for pairs that turn over `fast` times in the original context, 1 for those under `slow`."""
 
     def pair_that_turns(times: float) -> float:
         return rotated * (math.log(context / (2 * math.pi)) - math.log(times)) / (2 * math.log(base))
 
-    first = max(math.floor(pair_that_turns(fast)), 0)
-    last = min(math.ceil(pair_that_turns(slow)), rotated - 1)
+    first, last = pair_that_turns(fast), pair_that_turns(slow)
+    if rounded:
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, rotated - 1)
     return np.clip((np.arange(rotated // 2, dtype=np.float64) - first) / max(last - first, 1e-3), 0, 1)
 
 

@@ -14,33 +14,38 @@ from monokernel.loader.models.weights import LayerWeights, Matrix, Weights
 EMBEDDING = "token_embd.weight"
 FINAL_NORM = "output_norm.weight"
 HEAD = "output.weight"
+#: How the name of each layer's router ends.
+ROUTER = ".ffn_gate_inp.weight"
+
+#: A tensor's shape in its file, outermost first.
+Dimensions = tuple[int, ...]
 
 
 def layer_tensors(config: ModelConfig, index: int) -> dict[str, list[Part]]:
     """The GGUF name of each of a layer's tensors, with the parts that it stacks. Most hold one."""
     tensors: dict[str, list[Part]] = {}
     for part in config.layers[index].parts(config.hidden):
-        name = part.fused_in or part.role
+        name = part.fused_in or part.alias or part.role
         tensors.setdefault(f"blk.{index}.{name}{'' if '.' in name else '.weight'}", []).append(part)
     return tensors
 
 
 def build_weights(
     config: ModelConfig,
-    matrix: Callable[[str, int, int], Matrix],
-    vector: Callable[[str, int], Vector],
+    matrix: Callable[[str, Dimensions], Matrix],
+    vector: Callable[[str, Dimensions], Vector],
     *,
     tied: bool,
 ) -> Weights:
-    """Asks for each tensor by its name and shape."""
+    """Asks for each tensor by its name and shape. A matrix comes back as rows, and a vector flat."""
 
     def layer(index: int) -> LayerWeights:
         matrices, vectors = {}, {}
         for name, parts in layer_tensors(config, index).items():
             if not parts[0].is_matrix:
-                vectors[parts[0].role] = vector(name, prod(parts[0].shape))
+                vectors[parts[0].role] = vector(name, parts[0].shape)
                 continue
-            whole, first = matrix(name, *_stacked(parts)), 0
+            whole, first = matrix(name, stacked(parts)), 0
             for part in parts:
                 rows = prod(part.shape[:-1])
                 matrices[part.role] = replace(whole, rows=rows, data=whole.data[first : first + rows])
@@ -48,9 +53,9 @@ def build_weights(
         return LayerWeights(matrices, vectors)
 
     layers = tuple(map(layer, range(config.n_layers)))
-    embedding = matrix(EMBEDDING, config.vocab, config.hidden)
-    head = embedding if tied else matrix(HEAD, config.vocab, config.hidden)
-    return Weights(config, embedding, layers, vector(FINAL_NORM, config.hidden), head)
+    embedding = matrix(EMBEDDING, (config.vocab, config.hidden))
+    head = embedding if tied else matrix(HEAD, (config.vocab, config.hidden))
+    return Weights(config, embedding, layers, vector(FINAL_NORM, (config.hidden,)), head)
 
 
 def tensors_of(weights: Weights) -> list[PendingTensor]:
@@ -61,11 +66,11 @@ def tensors_of(weights: Weights) -> list[PendingTensor]:
     for index, layer in enumerate(weights.layers):
         for name, parts in layer_tensors(weights.config, index).items():
             if not parts[0].is_matrix:
-                tensors.append(pending(name, layer.vectors[parts[0].role]))
+                tensors.append(pending(name, layer.vectors[parts[0].role].reshape(parts[0].shape)))
             else:
                 stack = [layer.matrices[part.role] for part in parts]
                 pieces = [matrix.data for matrix in stack].copy
-                tensors.append(PendingTensor(name, stack[0].type, _stacked(parts), pieces))
+                tensors.append(PendingTensor(name, stack[0].type, stacked(parts), pieces))
     return tensors
 
 
@@ -75,5 +80,5 @@ def pending(name: str, value: Matrix | Vector) -> PendingTensor:
     return PendingTensor(name, "F32", value.shape, lambda: [value])
 
 
-def _stacked(parts: list[Part]) -> tuple[int, int]:
-    return sum(prod(part.shape[:-1]) for part in parts), parts[0].shape[-1]
+def stacked(parts: list[Part]) -> Dimensions:
+    return sum(part.shape[0] for part in parts), *parts[0].shape[1:]

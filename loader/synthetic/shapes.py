@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count, islice
 from typing import Any
@@ -19,6 +19,7 @@ from monokernel.loader.models.mixes import MIXES, type_in_mix
 from monokernel.loader.models.source import Source
 from monokernel.loader.models.tensors import tensors_of
 from monokernel.loader.models.weights import Weights
+from monokernel.loader.synthetic.stock import stocked_weights
 from monokernel.loader.synthetic.weights import Types, outline_weights, random_weights
 from monokernel.loader.text.vocabulary import BYTE_CHARACTERS, TokenType
 
@@ -49,10 +50,21 @@ class Shape:
     rope_base: float = 10_000.0
     rms_eps: float = 1e-6
     tied: bool = True
+    #: In each layer of a mixture, where `ffn` is the width of one, and how many of them a token uses.
+    experts: int = 0
+    chosen: int = 0
+    #: The architecture decides which layers have it, or whether it only caps the context.
+    window: int = 0
+    #: The factor by which YaRN has stretched the context to `context_length`.
+    yarn: int = 0
+    #: See `stocked_weights`.
+    skew: float = 0.0
+    #: For a name that gives none.
+    mix: str = "Q4_0"
 
     def values(self) -> dict[str, Any]:
         """The GGUF keys of a model of this shape, with a made-up vocabulary and a ChatML template."""
-        keys = {
+        keys: dict[str, Any] = {
             "block_count": self.n_layers,
             "context_length": self.context_length,
             "embedding_length": self.hidden,
@@ -64,6 +76,14 @@ class Shape:
             "attention.layer_norm_rms_epsilon": float(np.float32(self.rms_eps)),
             "rope.freq_base": float(self.rope_base),
         }
+        if self.experts:
+            keys["expert_count"], keys["expert_used_count"] = self.experts, self.chosen
+            keys["expert_feed_forward_length"] = self.ffn
+        if self.window or self.architecture == "gpt-oss":
+            keys["attention.sliding_window"] = self.window
+        if self.yarn:
+            keys["rope.scaling.type"], keys["rope.scaling.factor"] = "yarn", float(self.yarn)
+            keys["rope.scaling.original_context_length"] = self.context_length // self.yarn
         return {
             "general.architecture": self.architecture,
             "general.quantization_version": 2,
@@ -82,6 +102,19 @@ SHAPES = {
     "qwen3-0.6b": Shape("qwen3", 28, 1024, 3072, 16, 8, 128, 151_936, 40_960, 1e6),
     "qwen3-1.7b": Shape("qwen3", 28, 2048, 6144, 16, 8, 128, 151_936, 40_960, 1e6),
     "qwen3-8b": Shape("qwen3", 36, 4096, 12_288, 32, 8, 128, 151_936, 40_960, 1e6, tied=False),
+    "qwen3-30b-a3b": replace(
+        Shape("qwen3moe", 48, 2048, 768, 32, 4, 128, 151_936, 40_960, 1e6, tied=False, experts=128, chosen=8),
+        skew=1.2,
+    ),
+    "gpt-oss-20b": replace(
+        Shape("gpt-oss", 24, 2880, 2880, 64, 8, 64, 201_088, 131_072, 1.5e5, 1e-5, tied=False),
+        experts=32,
+        chosen=4,
+        window=128,
+        yarn=32,
+        skew=1.1,
+        mix="MXFP4_MOE",
+    ),
 }
 
 
@@ -102,13 +135,15 @@ class Synthetic:
             raise MonokernelError(f"There is no synthetic model {name!r}. Choose from {', '.join(SHAPES)}.")
         if mix and mix not in MIXES:
             raise MonokernelError(f"There is no type mix {mix!r}. Choose from {', '.join(MIXES)}.")
-        return cls(PREFIX + name + (f":{mix}" if mix else ""), SHAPES[name], mix or "Q4_0")
+        return cls(PREFIX + name + (f":{mix}" if mix else ""), SHAPES[name], mix or SHAPES[name].mix)
 
     def metadata(self) -> Metadata:
         labels = {"general.name": self.name, "general.file_type": MIXES[self.mix][1]}
         return Metadata(self.name, self.shape.values() | labels)
 
     def weights(self) -> Weights:
+        if self.shape.experts:
+            return stocked_weights(self.outline(), self.shape.skew)
         return random_weights(self.shape.config(), self._types(), tied=self.shape.tied)
 
     def outline(self) -> Weights:

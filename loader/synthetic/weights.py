@@ -10,6 +10,8 @@ from __future__ import annotations
 import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -19,7 +21,7 @@ from monokernel.errors import MonokernelError
 from monokernel.loader.gguf.encodings import ENCODINGS
 from monokernel.loader.models.layers import ModelConfig
 from monokernel.loader.models.source import Vector
-from monokernel.loader.models.tensors import EMBEDDING, FINAL_NORM, HEAD, build_weights
+from monokernel.loader.models.tensors import EMBEDDING, FINAL_NORM, HEAD, Dimensions, build_weights
 from monokernel.loader.models.weights import Matrix, Weights
 
 #: One type for every matrix; a function of the tensor's GGUF name; or a mapping, whose keys are
@@ -88,33 +90,34 @@ def random_matrix(name: str, type: str, rows: int, cols: int, *, seed: int = 0, 
     return Matrix(name, type, rows, cols, data.view(np.uint8).reshape(rows, -1))
 
 
+def random_vector(name: str, shape: Dimensions, *, seed: int = 0) -> Vector:
+    centre = 0.0 if name.endswith(".bias") else 1.0
+    values = _generator(seed, name).uniform(centre - 0.5, centre + 0.5, prod(shape))
+    return (values * (_FINAL_NORM if name == FINAL_NORM else 1.0)).astype(np.float32)
+
+
 def random_weights(
     config: ModelConfig, types: Types = "Q4_0", *, seed: int = 0, tied: bool = True
 ) -> Weights:
     """Weights that keep activations near 1."""
 
-    def matrix(name: str, rows: int, cols: int) -> Matrix:
+    def matrix(name: str, shape: Dimensions) -> Matrix:
         gain = _EMBEDDING_GAIN if name in (EMBEDDING, HEAD) else 1.0
-        return random_matrix(name, _type_of(types, name), rows, cols, seed=seed, gain=gain)
+        return random_matrix(name, _type_of(types, name), prod(shape[:-1]), shape[-1], seed=seed, gain=gain)
 
-    def vector(name: str, length: int) -> Vector:
-        centre = 0.0 if name.endswith(".bias") else 1.0
-        values = _generator(seed, name).uniform(centre - 0.5, centre + 0.5, length)
-        return (values * (_FINAL_NORM if name == FINAL_NORM else 1.0)).astype(np.float32)
-
-    return build_weights(config, matrix, vector, tied=tied)
+    return build_weights(config, matrix, partial(random_vector, seed=seed), tied=tied)
 
 
 def outline_weights(config: ModelConfig, types: Types = "Q4_0", *, tied: bool = True) -> Weights:
     """The shapes and types of `random_weights` at no cost: every matrix is one zero byte, broadcast."""
 
-    def matrix(name: str, rows: int, cols: int) -> Matrix:
-        type = _type_of(types, name)
+    def matrix(name: str, shape: Dimensions) -> Matrix:
+        type, rows, cols = _type_of(types, name), prod(shape[:-1]), shape[-1]
         return Matrix(
             name, type, rows, cols, np.broadcast_to(np.uint8(0), (rows, _row_bytes(name, type, cols)))
         )
 
-    return build_weights(config, matrix, lambda _, length: np.ones(length, np.float32), tied=tied)
+    return build_weights(config, matrix, lambda _, shape: np.ones(prod(shape), np.float32), tied=tied)
 
 
 def _type_of(types: Types, name: str) -> str:

@@ -100,9 +100,20 @@ def test_absent_keys_take_their_usual_values(tmp_path):
     assert config.rope_frequencies[16] == pytest.approx(0.01)
 
 
-def test_a_sliding_window_bounds_the_context(tmp_path):
-    path = tiny_gguf(tmp_path / "m.gguf", "llama", metadata={"llama.attention.sliding_window": 100})
-    assert load_model(path).weights.config.context_length == 100
+@pytest.mark.parametrize("architecture", ["llama", "mistral3", "phi3"])
+def test_a_sliding_window_is_in_every_layer(tmp_path, architecture):
+    config = load_model(tiny_gguf(tmp_path / "m.gguf", architecture, window=100)).weights.config
+    assert (config.context_length, [layer.mixer.window for layer in config.layers]) == (4096, [100, 100])
+
+
+@pytest.mark.parametrize(
+    ("architecture", "keys"), [("qwen2", {}), ("llama", {"llama.attention.sliding_window_pattern": 4})]
+)
+def test_a_window_in_unknown_layers_bounds_the_context(tmp_path, architecture, keys):
+    config = load_model(
+        tiny_gguf(tmp_path / "m.gguf", architecture, window=100, metadata=keys)
+    ).weights.config
+    assert (config.context_length, config.window) == (100, 0)
 
 
 @pytest.mark.parametrize("type", ["F16", "BF16"])

@@ -1,10 +1,10 @@
-"""The architectures that run. Each is a file here, named for its `general.architecture`."""
+"""The architectures that run. Each is a file here, named for its `general.architecture`, `-` as `_`."""
 
 from __future__ import annotations
 
 import pkgutil
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from importlib import import_module
 from typing import Any
 
@@ -13,7 +13,7 @@ from monokernel.loader.gguf.metadata import Metadata
 from monokernel.loader.models.layers import ModelConfig
 from monokernel.loader.models.source import Source
 
-NAMES = tuple(module.name for module in pkgutil.iter_modules(__path__))
+NAMES = tuple(module.name.replace("_", "-") for module in pkgutil.iter_modules(__path__))
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,15 +28,21 @@ class Architecture:
     rope_types: tuple[str, ...] = ("linear", "yarn", "llama3")
     #: Whether `sliding_window` holds where `use_sliding_window` is absent.
     windowed: bool = False
+    #: Whether YaRN's ramp begins and ends at whole pairs. GGUF has no key for it.
+    rounded_yarn: bool = True
+    #: Whether llama.cpp runs a file whose head is its embedding.
+    ties: bool = True
+    #: For keys that config.json may leave out.
+    defaults: Mapping[str, Any] = field(default_factory=dict)
 
 
 def find_architecture(name: str, source: str) -> Architecture:
     if name not in NAMES:
         raise MonokernelError(
             f"{source} has the architecture {name[:80]!r}, which is not supported. "
-            f"Use a dense model of one of these: {', '.join(NAMES)}."
+            f"Use a model of one of these: {', '.join(NAMES)}."
         )
-    architecture: Architecture = import_module(f"{__name__}.{name}").ARCHITECTURE
+    architecture: Architecture = import_module(f"{__name__}.{name.replace('-', '_')}").ARCHITECTURE
     return architecture
 
 

@@ -19,6 +19,10 @@ _SCALES = {
 
 
 def describe(source: Source) -> ModelConfig:
+    return with_scales(dense_decoder(source, "adjacent"), source)
+
+
+def with_scales(config: ModelConfig, source: Source) -> ModelConfig:
     embedding, scores, residual, logits = (source.metadata.number(source.key(k), 0, low=0) for k in _SCALES)
     rotates = source.metadata.flag(source.key("rope.scaling.finetuned"), True)  # Granite's switch for RoPE.
 
@@ -28,7 +32,7 @@ def describe(source: Source) -> ModelConfig:
         mixer = replace(mixer, rope=rope, score_scale=scores or mixer.score_scale)
         return replace(layer, mixer=mixer, residual_scale=residual or 1.0)
 
-    config = dense_decoder(source, "adjacent").with_layers(scaled)
+    config = config.with_layers(scaled)
     return replace(config, embedding_scale=embedding or 1.0, logit_scale=1 / (logits or 1))
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from monokernel.loader.gguf.metadata import Metadata
 from monokernel.loader.models.architectures import Architecture
-from monokernel.loader.models.dense import dense_decoder
+from monokernel.loader.models.dense import dense_decoder, has_one_window
 from monokernel.loader.models.layers import ModelConfig, QueryGain
 from monokernel.loader.models.source import Source
 
@@ -13,7 +13,7 @@ _RATE, _PERIOD = "attention.temperature_scale", "rope.scaling.original_context_l
 
 
 def describe(source: Source) -> ModelConfig:
-    config, metadata = dense_decoder(source, "adjacent"), source.metadata
+    config, metadata = dense_decoder(source, "adjacent", windowed=has_one_window(source)), source.metadata
     if not (rate := metadata.number(source.key(_RATE), 0)):
         return config
     gain = QueryGain(rate, metadata.integer(source.key(_PERIOD), 0) or config.context_length)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from monokernel.loader.models.architectures import Architecture
-from monokernel.loader.models.dense import dense_decoder
+from monokernel.loader.models.dense import dense_decoder, has_one_window
 from monokernel.loader.models.layers import Layer, ModelConfig
 from monokernel.loader.models.source import Source
 
@@ -13,7 +13,9 @@ def describe(source: Source) -> ModelConfig:
         mixer, feed_forward = replace(layer.mixer, fused=True), replace(layer.feed_forward, fused=True)
         return replace(layer, mixer=mixer, feed_forward=feed_forward)
 
-    return dense_decoder(source, "halves", partial_rope=True).with_layers(fused)
+    return dense_decoder(source, "halves", partial_rope=True, windowed=has_one_window(source)).with_layers(
+        fused
+    )
 
 
 ARCHITECTURE = Architecture(describe, ("phi3",), rope_types=("longrope", "su"), windowed=True)
