@@ -26,8 +26,8 @@ struct Packer {
                           [&](int r) { return two_sub_scales(lane_id() % 4 * 2 + r, true); });
       pack_section<Halves>(U::supers(groups), [&](int r) { return two_scales(0, r); });
     } else if constexpr (!U::kFloat) {
-      pack_section<Halves>(U::scales(groups),
-                           [&](int r) { return two_scales(r / U::kPerGroup, r % U::kPerGroup); });
+      pack_section<typename U::Scales>(U::scales(groups),
+                                       [&](int r) { return two_scales(r / U::kPerGroup, r % U::kPerGroup); });
     }
   }
 

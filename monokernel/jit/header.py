@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import accumulate
 
 from monokernel.jit import structs
 from monokernel.jit.formats import TYPE_NUMBERS, UNIT_BYTES
@@ -58,10 +59,12 @@ def kernel_header(
 
 
 def model_constants(plan: Plan) -> dict[str, float]:
-    c, attention = plan.config, plan.layer.mixer
+    c, attention, experts = plan.config, plan.layer.mixer, plan.experts
+    clamp = experts and experts.clamp
     types: dict[str, list[str]] = {}
     for projection in plan.projections:
         types.setdefault(f"{_camel(projection.name)}Types", []).extend(m.type for m in projection.matrices)
+    types.setdefault("RouterTypes", types["GateUpTypes"])
     return {
         "Layers": c.n_layers,
         "Hidden": c.hidden,
@@ -71,6 +74,12 @@ def model_constants(plan: Plan) -> dict[str, float]:
         "ResidualScale": float(plan.layer.residual_scale),
         "LogitScale": float(c.logit_scale),
         "Ffn": plan.layer.feed_forward.width,
+        "Routed": bool(experts),
+        "Experts": experts.count if experts else 1,
+        "Chosen": experts.k if experts else 1,
+        "ExpertBias": bool(experts and experts.biased),
+        "ClampLimit": float(clamp.limit if clamp else 0),
+        "GateSlope": float(clamp.slope if clamp else 1),
         "Heads": attention.heads,
         "KvHeads": attention.kv_heads,
         "HeadDim": attention.head_dim,
@@ -80,6 +89,9 @@ def model_constants(plan: Plan) -> dict[str, float]:
         "Rotations": len(plan.rotations),
         "QkNorm": attention.qk_norm,
         "QkvBias": attention.qkv_bias,
+        "OutputBias": attention.output_bias,
+        "Sinks": attention.sinks,
+        "Window": c.window,
         "EmbeddingType": TYPE_NUMBERS[plan.embedding_type],
         **{name: type_set(used) for name, used in types.items()},
         "LargestUnit": max(UNIT_BYTES[m.type] for m in plan.matrices),
@@ -87,12 +99,16 @@ def model_constants(plan: Plan) -> dict[str, float]:
 
 
 def model_tables(plan: Plan) -> list[str]:
-    """A layer's matrices in their order, and the rotation of each layer's queries and keys."""
+    """A layer's matrices in their order, the rotation of each layer's queries and keys, and the windows."""
     roles = (role for projection in plan.layer.projections for stack in projection.stacks for role in stack)
+    names = (role.removesuffix("_exps") for role in roles)
+    windows = accumulate(plan.windowed, initial=0)
     rotations = map(plan.rotations.index, plan.layer_rotations)
     return [
-        f"enum MatrixRole {{ {''.join(f'k{_camel(role)}, ' for role in roles)}kRoles }};",
+        f"enum MatrixRole {{ {''.join(f'k{_camel(role)}, ' for role in names)}kRoles }};",
         f"__constant__ constexpr u8 kRotationOf[kLayers][2] = {{{', '.join(map(str, rotations))}}};",
+        f"__constant__ constexpr u16 kWindowsBefore[kLayers + 1] = {{{', '.join(map(str, windows))}}};",
+        structs.offsets_struct(plan).source,
     ]
 
 

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from monokernel.errors import MonokernelError
 from monokernel.jit.formats import UNIT_BYTES, ceil_div, packed_bytes
 from monokernel.jit.tuning import Tuning, default_tuning
 from monokernel.limits import PAGE_SIZE
-from monokernel.loader.models.layers import Layer, ModelConfig, QueryGain
+from monokernel.loader.models.layers import Experts, Layer, ModelConfig, Projection, QueryGain
 from monokernel.loader.models.rope import Rope
 from monokernel.loader.models.weights import Matrix, Weights
 
 #: The sampler's mass sums hold this many tokens.
 MAX_VOCAB = 2**18
+#: An expert's number takes a byte, and a row's choices are unrolled.
+MAX_EXPERTS, MAX_CHOSEN = 256, 16
 #: Bytes for 32 values in each type of KV.
 KV_BLOCK_BYTES = {"f16": 64, "q8": 34}
 
@@ -34,8 +36,20 @@ ARCHITECTURES = tuple(_CARDS)
 @dataclass(frozen=True, slots=True)
 class MatrixShape:
     type: str
+    #: Of one expert, where it holds several. A row of a step uses `chosen` of them.
     rows: int
     cols: int
+    experts: int = 1
+    chosen: int = 1
+
+    @property
+    def packed_bytes(self) -> int:
+        """Of one expert."""
+        return packed_bytes(self.type, self.rows, self.cols)
+
+    def used_by(self, rows: int) -> int:
+        """The most experts that so many rows can choose."""
+        return min(self.experts, rows * self.chosen)
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +58,8 @@ class PlannedProjection:
 
     name: str
     stacks: tuple[tuple[MatrixShape, ...], ...]
+    #: Its weights are in the arena, not on the tapes.
+    routed: bool = False
 
     @property
     def matrices(self) -> list[MatrixShape]:
@@ -70,8 +86,17 @@ class Plan:
 
     @property
     def layer(self) -> Layer:
-        """The layers differ in nothing but their rotations and their matrices' types."""
+        """The layers differ in nothing but their rotations, their windows and their matrices' types."""
         return self.config.layers[0]
+
+    @property
+    def experts(self) -> Experts | None:
+        return self.layer.feed_forward if isinstance(self.layer.feed_forward, Experts) else None
+
+    @property
+    def windowed(self) -> list[bool]:
+        """Whether each layer has the window."""
+        return [bool(layer.mixer.window) for layer in self.config.layers]
 
     @property
     def matrices(self) -> list[MatrixShape]:
@@ -104,19 +129,33 @@ class Plan:
 
     @property
     def step_bytes(self) -> int:
-        """The weights that a sampling step reads."""
-        return sum(packed_bytes(m.type, m.rows, m.cols) for m in self.matrices)
+        """The weights that a sampling step of one row reads."""
+        return self.most_step_bytes(1)
+
+    def most_step_bytes(self, rows: int) -> int:
+        return sum(m.used_by(rows) * m.packed_bytes for m in self.matrices)
 
     @property
     def weight_bytes(self) -> int:
         """The weights in GPU memory. The embedding is kept as the file has it, even when the head is tied."""
-        return self.step_bytes + self.embedding_bytes
+        return sum(m.experts * m.packed_bytes for m in self.matrices) + self.embedding_bytes
+
+    @property
+    def layer_page_bytes(self) -> int:
+        """One page of one layer's keys and values."""
+        return PAGE_SIZE * self.layer.mixer.cached_values // 32 * KV_BLOCK_BYTES[self.kv_type]
 
     @property
     def kv_page_bytes(self) -> int:
-        """One page of keys and values, over all layers."""
-        values = PAGE_SIZE * sum(layer.mixer.cached_values for layer in self.config.layers)
-        return values // 32 * KV_BLOCK_BYTES[self.kv_type]
+        """One page, over the layers that have no window."""
+        return self.layer_page_bytes * self.windowed.count(False)
+
+    @property
+    def window_page_bytes(self) -> int:
+        return self.layer_page_bytes * self.windowed.count(True)
+
+    def kv_bytes(self, pages: int, window_pages: int) -> int:
+        return pages * self.kv_page_bytes + window_pages * self.window_page_bytes
 
     def splits(self, context: int) -> int:
         """How many attention splits a context of this length has."""
@@ -153,22 +192,28 @@ def make_plan(
 
 
 def _projections(weights: Weights) -> tuple[PlannedProjection, ...]:
-    def shapes(matrices: Iterable[Matrix]) -> tuple[MatrixShape, ...]:
-        return tuple(MatrixShape(m.type, m.rows, m.cols) for m in matrices)
+    def planned(p: Projection, matrices: Mapping[str, Matrix]) -> PlannedProjection:
+        def shape(m: Matrix) -> MatrixShape:
+            return MatrixShape(m.type, m.rows // p.experts, m.cols, p.experts, p.chosen)
+
+        stacks = tuple(tuple(shape(matrices[role]) for role in stack) for stack in p.stacks)
+        return PlannedProjection(p.name, stacks, routed=p.experts > 1)
 
     in_layers = (
-        PlannedProjection(p.name, tuple(shapes(held.matrices[role] for role in stack) for stack in p.stacks))
+        planned(p, held.matrices)
         for layer, held in zip(weights.config.layers, weights.layers, strict=True)
         for p in layer.projections
     )
-    return *in_layers, PlannedProjection("head", (shapes([weights.head]),))
+    return *in_layers, planned(Projection("head", (("head",),)), {"head": weights.head})
 
 
 def _check_model(weights: Weights) -> None:
     c = weights.config
-    unturned = c.with_mixers(lambda _, mixer: replace(mixer, rope=mixer.rope.switched_off(), query_gain=None))
+    plain = c.with_mixers(lambda _, m: replace(m, rope=m.rope.switched_off(), query_gain=None, window=0))
+    experts = c.layers[0].feed_forward
     limits = [
-        (len(set(unturned.layers)) == 1, "its layers differ in their sizes"),
+        (len(set(plain.layers)) == 1, "its layers differ in their sizes"),
+        ({layer.mixer.window for layer in c.layers} <= {0, c.window}, "its windows differ in their sizes"),
         (c.head_dim in (64, 128), f"its head size is {c.head_dim}, not 64 or 128"),
         (
             c.n_heads <= 8 * c.n_kv_heads,
@@ -182,6 +227,11 @@ def _check_model(weights: Weights) -> None:
             for m in [weights.embedding, *weights.matrices]
         ),
     ]
+    if isinstance(experts, Experts):
+        limits += [
+            (2 <= experts.count <= MAX_EXPERTS, f"it has {experts.count} experts, not 2 to {MAX_EXPERTS}"),
+            (experts.k <= MAX_CHOSEN, f"a token uses {experts.k} experts, not 1 to {MAX_CHOSEN}"),
+        ]
     for holds, problem in limits:
         if not holds:
             raise MonokernelError(f"The CUDA kernel cannot run this model: {problem}. Try --device cpu.")

@@ -23,10 +23,13 @@ from monokernel.limits import (
 )
 
 Mode = IntEnum("Mode", "SILENT GREEDY UNFILTERED FILTERED", start=0)
-Wait = IntEnum("Wait", "WAIT_BARRIER WAIT_WEIGHTS WAIT_RING WAIT_ACTIVATIONS WAIT_QKV WAIT_PARTIALS", start=1)
+Wait = IntEnum(
+    "Wait", "WAIT_BARRIER WAIT_WEIGHTS WAIT_RING WAIT_ACTIVATIONS WAIT_QKV WAIT_PARTIALS WAIT_ROUTER", start=1
+)
 Stage = IntEnum(
     "Stage",
-    "STAGE_QKV STAGE_ATTEND STAGE_MERGE STAGE_OUTPUT STAGE_GATE_UP STAGE_DOWN STAGE_HEAD STAGE_SAMPLE",
+    "STAGE_QKV STAGE_ATTEND STAGE_MERGE STAGE_OUTPUT STAGE_ROUTER STAGE_GATE_UP STAGE_DOWN STAGE_HEAD "
+    "STAGE_SAMPLE",
     start=0,
 )
 Moment = IntEnum("Moment", "BEGIN RECEIVED COMPUTED END", start=0)
@@ -185,6 +188,8 @@ SHARING = Struct(
     f"u32 own[{MAX_ROWS}]",
 )
 TAPE_SPAN = Struct("TapeSpan", "u64 start", "u64 layer_bytes", "u64 bytes")
+#: As `Tapes.segments` has them.
+SEGMENT = Struct("Segment", "u64 start", "u64 bytes")
 #: What one launch leaves for the next.
 COUNTERS = Struct("Counters", "u32 epoch", "u32 barriers")
 #: And for one that extends its burst: whether that goes on, and from which rows.
@@ -216,6 +221,8 @@ MODEL_FIELDS = (
     "const u32* page_table",
     "uint4* kv",
 )
+#: And those that few models need. The page table has the slots' window pages from row `window_table` on.
+RARE_FIELDS = ("const Offsets* offsets", "u32 window_pages", "u32 window_table")
 LAUNCH = Struct(
     "Launch",
     "const u8* tape",
@@ -247,6 +254,8 @@ LAUNCH = Struct(
     "const Guide* guides",
     "u32 patience",  # Polls for which a step waits for a mask.
     f"Forced forced[{MAX_ROWS}]",  # For the burst's first step.
+    *RARE_FIELDS,
+    "const Segment* segments",
     uses=[ROW_ARGS, OPTIONS, SHARING, FORCED],
 )
 REPACK = Struct(
@@ -259,6 +268,24 @@ REPACK = Struct(
     "int cols",
     "u32 type",
 )
+
+
+def offsets_struct(plan: Plan) -> Struct:
+    """What one layer adds to its sums, beside the biases of Q, K and V. A field that it lacks is a stub.
+
+    Sinks are in units of log2. The biases that reach the residual are multiplied by its scale.
+    """
+    mixer, hidden, experts = plan.layer.mixer, plan.config.hidden, plan.experts
+    count, width = (experts.count, experts.width) if experts and experts.biased else (0, 0)
+    sizes = {
+        "sinks": mixer.sinks * mixer.heads,
+        "output": mixer.output_bias * hidden,
+        "router": count,
+        "gate": count * width,
+        "up": count * width,
+        "down": count * hidden,
+    }
+    return Struct("Offsets", *(f"float {name}[{size or 1}]" for name, size in sizes.items()), spread=True)
 
 
 def block_maxima(plan: Plan) -> int:
@@ -282,7 +309,7 @@ def guide_struct(plan: Plan) -> Struct:
 
 def workspace_structs(plan: Plan) -> tuple[Struct, Struct]:
     """Stream and Workspace: all that blocks pass to each other, but for attention's partials."""
-    c = plan.config
+    c, experts = plan.config, plan.experts
 
     def padded(cols: int) -> int:
         return MAX_ROWS * ceil_div(cols, UNIT_COLS) * UNIT_COLS
@@ -302,7 +329,7 @@ def workspace_structs(plan: Plan) -> tuple[Struct, Struct]:
         "u32 stop[2]",
         "Stream streams[2]",
         f"uint4 attended[{padded(c.n_heads * c.head_dim) // 8}]",
-        f"uint4 gated[{padded(c.ffn) // 8}]",
+        f"uint4 gated[{(experts.k if experts else 1) * padded(c.ffn) // 8}]",
         f"u64 qkv[{MAX_ROWS * (c.n_heads + 2 * c.n_kv_heads) * c.head_dim}]",
         f"float residual[{MAX_ROWS * c.hidden}]",
         f"u64 maxima[{MAX_ROWS}][{plan.blocks * block_maxima(plan)}]",
@@ -317,6 +344,7 @@ def workspace_structs(plan: Plan) -> tuple[Struct, Struct]:
         f"uint2 candidates[{MAX_ROWS}][{vocab}]",
         f"Verdict verdicts[2][{MAX_ROWS}]",
         f"uint4 masks[{MAX_ROWS}][{mask_quads(plan)}]",
+        f"u64 scores[{c.n_layers if experts else 1}][{MAX_ROWS}][{experts.count if experts else 1}]",
         uses=[COUNTERS, CONTINUATION, MARK, SOFTMAX_PART, VERDICT, stream],
         spread=True,
     )
@@ -333,6 +361,7 @@ def declarations(plan: Plan) -> list[str]:
         DRAFTER,
         SHARING,
         TAPE_SPAN,
+        SEGMENT,
         COUNTERS,
         CONTINUATION,
         FORCED,

@@ -1,8 +1,11 @@
-"""Lays out the tapes: each block's units of weights, in the order that csrc/gemm/mainloop.cuh uses them."""
+"""Lays out the tapes: each block's units of weights, in the order that csrc/gemm/mainloop.cuh uses them.
+
+Experts lie after the tapes, in the *arena*. There each tile's units are one *run*, in that same order.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,33 +24,66 @@ class Tapes:
     starts: Offsets
     layer_bytes: Offsets
     step_bytes: Offsets
-    #: For each matrix of the plan, the offset of every unit, as [tile, unit].
+    #: For each matrix of the plan, the offset of every unit, as [tile, unit]. Of experts, the first one's.
     places: list[Offsets]
+    #: For each matrix, how far each of its experts lies from the first.
+    shifts: list[Offsets]
+    #: With experts, what a block streams in turn, as [block, segment, (start, bytes)]: for each layer, its
+    #: tape up to the router and then two parts of the arena, each with the bytes of a run; and last the head.
+    segments: Offsets
     #: The size of the allocation. The last chunk of a tape may run past the tape's end.
     total_bytes: int
+
+    def all_places(self, matrix: int, every: int = 1) -> Offsets:
+        """As [expert, tile, unit], for `every` so many units."""
+        return self.shifts[matrix][:, None, None] + self.places[matrix][:, ::every]
 
     def round_places(self, warps: int) -> Offsets:
         """For wide prefill: the index of each matrix's entries, and then those, as [tile, round].
 
         An entry is the offset of a round's first unit. The round's others follow that one.
         """
-        entries = [places[:, ::warps].ravel() for places in self.places]
+        entries = [self.all_places(matrix, warps).ravel() for matrix in range(len(self.places))]
         starts = np.cumsum([len(entries), *map(len, entries[:-1])])
         return np.concatenate([starts, *entries])
 
 
 def lay_out(plan: Plan) -> Tapes:
     lengths = np.zeros(plan.blocks, np.int64)
-    placed: list[tuple[Offsets, Offsets]] = []
-    for projection in plan.projections[:-1]:
-        placed += _place_stage(plan, projection, lengths)
-    layer_bytes = lengths.copy()
-    placed += _place_stage(plan, plan.projections[-1], lengths)
+    on_tapes, marks = [], []
+    for projection in plan.projections:
+        marks.append(lengths.copy())
+        on_tapes.append([] if projection.routed else _place_stage(plan, projection, lengths))
+    ends = np.cumsum(_aligned(lengths))
+    starts, end = np.concatenate([[0], ends[:-1]]), int(ends[-1])
 
-    ends = np.cumsum(-(-lengths // _ALIGNMENT) * _ALIGNMENT)
-    starts = np.concatenate([[0], ends[:-1]])
-    places = [starts[blocks][:, None] + offsets for blocks, offsets in placed]
-    return Tapes(starts, layer_bytes, lengths, places, int(ends[-1]) + plan.tuning.chunk_bytes)
+    places, shifts, segments, streamed = [], [], [], marks[0]
+    for projection, placed, mark in zip(plan.projections, on_tapes, marks, strict=True):
+        places += [starts[blocks][:, None] + offsets for blocks, offsets in placed]
+        shifts += [np.zeros(1, np.int64)] * len(placed)
+        if projection.routed:
+            if len(segments) % 3 == 0:
+                segments.append((starts + streamed, mark - streamed))
+            offsets, size = _place_expert(plan, projection)
+            experts = projection.matrices[0].experts
+            places += [end + each for each in offsets]
+            shifts += [np.arange(experts) * size] * len(offsets)
+            segments.append((np.full(plan.blocks, end), np.full(plan.blocks, size // len(offsets[0]))))
+            streamed, end = mark, end + int(_aligned(np.array(experts * size)))
+    segments.append((starts + streamed, lengths - streamed))
+    by_block = np.array(segments).transpose(2, 0, 1)
+    return Tapes(starts, marks[-1], lengths, places, shifts, by_block, end + plan.tuning.chunk_bytes)
+
+
+def _aligned(sizes: Offsets) -> Offsets:
+    return -(-sizes // _ALIGNMENT) * _ALIGNMENT
+
+
+def _place_expert(plan: Plan, projection: PlannedProjection) -> tuple[list[Offsets], int]:
+    """Each matrix's offsets [tile, unit] within one expert, and its size. A pass is one tile."""
+    length = np.zeros(1, np.int64)
+    placed = _place_stage(replace(plan, blocks=1), projection, length)
+    return [offsets for _, offsets in placed], int(length[0])
 
 
 def _place_stage(
@@ -62,7 +98,7 @@ def _place_stage(
     tiles, meeting = unit_bytes.shape
     quarters = np.array(unit_quarters(shapes[0][0].cols))
     units, warps = len(quarters), plan.tuning.warps
-    per_pass, rounds = plan.tuning.pass_tiles // meeting, ceil_div(units, warps)
+    per_pass, rounds = 1 if projection.routed else plan.tuning.pass_tiles // meeting, ceil_div(units, warps)
     passes = ceil_div(tiles, plan.blocks * per_pass)
 
     sizes = np.zeros((passes * per_pass * plan.blocks, meeting, rounds * warps), np.int64)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 
 from monokernel.jit import header, structs
+from monokernel.jit.formats import TILE, ceil_div
 from monokernel.jit.plan import Plan
 from monokernel.jit.structs import Struct
 from monokernel.limits import MAX_SLOTS, PAGE_SIZE, WIDE_TILE, WIDE_TOKENS
@@ -16,8 +17,8 @@ THREADS = 32 * WARPS
 TILE_SIZES = (256, 128, 64)
 BLOCK_QUERIES = 16 * WARPS
 
-#: In the order of a layer, which is that of `Plan.projections`.
-ProjectionKind = IntEnum("ProjectionKind", "QKV ATTENTION_OUTPUT GATE_UP DOWN HEAD", start=0)
+#: A layer's four in their order, and then the others.
+ProjectionKind = IntEnum("ProjectionKind", "QKV ATTENTION_OUTPUT GATE_UP DOWN HEAD ROUTER", start=0)
 
 #: One tile of rows by one unit of a projection's input (csrc/prefill/input.cuh).
 RECORD = Struct(
@@ -30,6 +31,13 @@ RECORD = Struct(
 SPAN = Struct("Span", "u32 slot", "u32 position", "u32 first_row", "u32 rows")
 #: Some of a span's queries for one KV head, and how many splits the blocks before it in the list read.
 QUERY_BLOCK = Struct("QueryBlock", "u32 span", "u32 first_query", "u32 splits_before")
+_GROUPING_PARTS = (
+    # One of a row's experts; and one of an expert's rows, as the index of that choice among all.
+    Struct("Choice", "u32 expert", "float weight"),
+    Struct("Member", "u32 choice", "float weight"),
+    # Some of one expert's members, from its `first` on.
+    Struct("ExpertTile", "u32 expert", "u32 first", "u32 rows"),
+)
 #: A KV head has at most eight query heads, and each span's last block may be short.
 _MOST_QUERY_BLOCKS = WIDE_TOKENS * 8 // BLOCK_QUERIES + MAX_SLOTS
 LAUNCH = Struct(
@@ -67,6 +75,9 @@ LAUNCH = Struct(
     "u32 n_query_blocks",
     f"Span live_spans[{MAX_SLOTS}]",
     f"QueryBlock query_blocks[{_MOST_QUERY_BLOCKS}]",
+    *structs.RARE_FIELDS,
+    "Grouping* grouping",
+    "Record* grouped",
     uses=[SPAN, QUERY_BLOCK],
 )
 
@@ -77,8 +88,32 @@ def has_wgmma(plan: Plan) -> bool:
 
 def control_struct(plan: Plan) -> Struct:
     """The grid barrier, and for each projection's input the last pass in which it had a huge packet."""
-    huge = f"u32 huge[{len(plan.projections) + 1}]"
+    huge = f"u32 huge[{4 * plan.config.n_layers + 2}]"
     return Struct("Control", "u32 barrier", f"u32 arrivals[{plan.blocks}]", huge, spread=True)
+
+
+def expert_tiles(plan: Plan, rows: int) -> int:
+    """The most tiles that so many rows fill once they are grouped by expert. Without experts, their own."""
+    if not (experts := plan.experts):
+        return ceil_div(rows, WIDE_TILE)
+    pairs = rows * experts.k
+    return (pairs + min(pairs, experts.count) * (WIDE_TILE - 1)) // WIDE_TILE
+
+
+def grouping_struct(plan: Plan) -> Struct:
+    """A layer's routing (csrc/prefill/grouping.cuh)."""
+    count, k, rows = (plan.experts.count, plan.experts.k, WIDE_TOKENS) if plan.experts else (1, 1, 1)
+    return Struct(
+        "Grouping",
+        f"u32 counts[{count}]",
+        "u32 n_tiles",
+        f"ExpertTile tiles[{expert_tiles(plan, rows)}]",
+        f"Member members[{count}][{rows}]",
+        f"Choice choices[{rows}][{k}]",
+        f"float scores[{rows}][{ceil_div(count, TILE) * TILE}]",
+        uses=_GROUPING_PARTS,
+        spread=True,
+    )
 
 
 def partial_struct(plan: Plan) -> Struct:
@@ -131,7 +166,8 @@ def wide_header(plan: Plan, *, wgmma: bool = False, lean: int = 0) -> str:
     # For weights in flight, with one tile of 16 outputs in a warp and with two. `wgmma` holds no input.
     registers = (32, 0 if lean else 16 if wgmma else 8)
     enums = (ProjectionKind, structs.TokenBits, structs.Wait)
-    own = (RECORD, SPAN, QUERY_BLOCK, structs.MAILBOX, control_struct(plan), partial_struct(plan), LAUNCH)
+    sized = (control_struct(plan), partial_struct(plan), grouping_struct(plan))
+    own = (RECORD, SPAN, QUERY_BLOCK, *_GROUPING_PARTS, structs.MAILBOX, *sized, LAUNCH)
     declarations = [
         f"constexpr int kWeightRegisters[] = {{{', '.join(map(str, registers))}}};",
         *header.model_tables(plan),

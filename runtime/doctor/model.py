@@ -23,10 +23,11 @@ from monokernel.runtime.backends.reference.sampling import sample
 from monokernel.runtime.doctor.kernels import Verdict
 
 #: Its feed-forward stage and its head have a tile for each of 144 SMs.
-SHAPE = Shape("llama", n_kv_heads=4, ffn=2304, vocab=2311)
+SHAPE = Shape("llama", n_kv_heads=4, ffn=2304, vocab=2311, tied=False)
 #: Every type.
 TYPES = {
-    "token_embd": "Q4_K",
+    "token_embd": "BF16",
+    "output": "Q4_K",
     "blk.0.attn_q": "Q4_0",
     "blk.0.attn_k": "Q5_1",
     "blk.0.attn_v": "F32",
@@ -34,7 +35,7 @@ TYPES = {
     "blk.1.attn_k": "F16",
     "blk.1.attn_v": "Q3_K",
     "blk.0.attn_output": "Q4_1",
-    "blk.1.attn_output": "BF16",
+    "blk.1.attn_output": "MXFP4",
     "blk.0.ffn_gate": "Q5_0",
     "blk.0.ffn_up": "Q8_0",
     "blk.1.ffn_gate": "IQ4_NL",
@@ -60,7 +61,7 @@ AnyDevice = TypeVar("AnyDevice", bound=Device)
 
 
 def tiny_weights() -> Weights:
-    return random_weights(SHAPE.config(), TYPES)
+    return random_weights(SHAPE.config(), TYPES, tied=SHAPE.tied)
 
 
 def open_device(weights: Weights, index: int) -> CudaDevice:

@@ -33,6 +33,18 @@ MODELS = {
     "llama": (doctor_model.SHAPE, doctor_model.TYPES),
     # Q, K and V together are narrower than the residual, so some blocks have a tile of one and not the other.
     "narrow": (Shape("llama", n_heads=1, n_kv_heads=1), "Q4_0"),
+    # Experts with biases and a clamp, sinks, and a window in the first layer. An expert's down projection has
+    # ten units, of which the last is short, so some lie across the end of a pass.
+    "gpt-oss": (
+        Shape("gpt-oss", hidden=64, ffn=2336, n_heads=4, n_kv_heads=1, experts=6, chosen=2, window=40),
+        {"*": "Q4_0", "ffn_gate_inp": "F32"} | {f"ffn_{x}_exps": "MXFP4" for x in ("gate", "up", "down")},
+    ),
+    # More experts than lanes, centred types that differ between the layers, an odd last layer, and so few gate
+    # tiles for one row that some blocks of a large card have none.
+    "qwen3moe": (
+        Shape("qwen3moe", n_layers=3, ffn=256, experts=40, chosen=3),
+        {"*": "Q4_K", "ffn_gate_inp": "F32", "blk.1.ffn_down_exps": "Q6_K", "blk.2.ffn_up_exps": "Q4_0"},
+    ),
 }
 
 _SMALL_RING = {"shared_kib": 64, "pass_tiles": 2}

@@ -6,6 +6,7 @@ from itertools import accumulate, cycle, groupby
 import numpy as np
 
 from monokernel.limits import MAX_BURST, MAX_ROWS, PAGE_SIZE, PREFILL_CHUNK
+from monokernel.runtime.backends.cuda.trials import map_alike
 from monokernel.runtime.backends.interface import Capacity, Detail, Row, Slice, Span
 from monokernel.runtime.backends.reference.device import ReferenceDevice
 from monokernel.runtime.backends.reference.sampling import logprobs
@@ -28,12 +29,35 @@ def map_all(device, seed=0):
     """Gives every slot its whole context, from shuffled pages."""
     pages = np.random.default_rng(seed).permutation(device.capacity.pages)
     for slot, own in enumerate(np.split(pages, device.capacity.slots)):
-        device.map_pages(slot, 0, own.tolist())
+        map_alike(device, slot, own.tolist())
     return device
 
 
-def reference(weights, capacity):
-    return map_all(ReferenceDevice(weights, capacity, float32_kv=True))
+class RoutedReference(ReferenceDevice):
+    """Rounding may flip a near tie between two experts, which changes the logits by far more than it did.
+
+    So for the step that `leader` ran last, this checks the kernel's scores and then chooses by them.
+    """
+
+    leader = None
+
+    def _choose(self, scores, rows, index, k):
+        if self.leader and self.leader._steps == 1 and places_of(self.leader._rows) == places_of(rows):
+            shape = index + 1, MAX_ROWS, scores.shape[1], 2
+            theirs = self.leader.read_workspace("scores", shape, np.float32)[index, : len(rows), :, 0]
+            assert_close(theirs, scores)
+            scores = theirs
+        return super()._choose(scores, rows, index, k)
+
+
+def places_of(rows):
+    return [(row.slot, row.position, row.token) for row in rows]
+
+
+def reference(weights, capacity, leader=None):
+    device = RoutedReference(weights, capacity, float32_kv=True)
+    device.leader = leader
+    return map_all(device)
 
 
 def some_tokens(count, seed=0):
@@ -161,5 +185,6 @@ def assert_reports(report, logits, token, count):
 
 
 def assert_matches_reference(device, weights, tokens, sizes=RAGGED):
-    expected = logits_of(reference(weights, room(1, len(tokens))), tokens)
-    assert_close(logits_of(device, tokens, sizes), expected)
+    oracle = reference(weights, room(1, len(tokens)), device)
+    for rows in steps_of(rows_of(tokens), sizes):
+        assert_close(device.score(rows), oracle.score(rows))

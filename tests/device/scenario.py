@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from monokernel.runtime.backends.cuda.trials import map_alike
 from monokernel.runtime.backends.interface import STALLED, Guide, Row, Sampling, Span
 from monokernel.runtime.backends.reference.sampling import sample
 from tests.device.builds import WIDE_CUTS, edited, scaled
@@ -62,8 +63,8 @@ def take_shared_splits(device, oracle):
     """Pages that nobody wrote hold zeros on both devices, which saves a long prefill."""
     tokens = some_tokens(48)
     for each in device, oracle:
-        each.map_pages(0, 0, range(5))
-        each.map_pages(1, 0, [*range(4), 5])
+        map_alike(each, 0, range(5))
+        map_alike(each, 1, [*range(4), 5])
         assert list(iter(each.prefill([Span(0, 90, tokens)]).read, None)) == [[]] * 3
     rows = [*rows_of(tokens[:2], 0, 138), *rows_of(tokens[2:5], 1, 128)]
     assert_close(device.score(rows), oracle.score(rows))
@@ -72,7 +73,7 @@ def take_shared_splits(device, oracle):
 def take_every_path(open_device, weights):
     """`open_device` takes a capacity and end tokens."""
     capacity = room(len(SAMPLINGS) + 1, 160)
-    device, oracle = open_device(capacity, ()), reference(weights, capacity)
+    oracle = reference(weights, capacity, device := open_device(capacity, ()))
 
     # A prefill in both builds, across a page, and then one row alone.
     tokens = some_tokens(34)
@@ -100,7 +101,7 @@ def take_every_path(open_device, weights):
     assert [tokens for tokens, _ in extended(device, [Row(0, 30, 5, SAMPLINGS[1])], [2, 2])] == whole
     rows = [Row(0, 0, 5, SAMPLINGS[1])]
     whole = run(device, rows, 2)
-    take_shared_splits(other := open_device(capacity, whole[1]), reference(weights, capacity))
+    take_shared_splits(other := open_device(capacity, whole[1]), reference(weights, capacity, other))
     assert [tokens for tokens, _ in extended(other, rows, [40, 2])] == whole
 
 
@@ -121,8 +122,12 @@ def take_every_wide_path(open_device, weights):
     """Several tiles and items for each block, each cut, huge packets, and a pass that stops at its keys."""
     first, *others = weights.layers
     norm = first.vectors["ffn_norm"] * np.where(np.arange(weights.config.hidden) == 5, 1e4, 1)
-    gate = scaled(first.matrices["ffn_gate"], 1e-3)
-    weights = replace(weights, layers=(edited(first, ffn_norm=norm, ffn_gate=gate), *others))
+    gates = {
+        role: scaled(m, 1e-3)
+        for role, m in first.matrices.items()
+        if role in ("ffn_gate", "ffn_gate_exps") and m.type == "Q4_0"
+    }
+    weights = replace(weights, layers=(edited(first, ffn_norm=norm, **gates), *others))
     device, tokens = open_device(wide_room(8, 288), (), weights), some_tokens(66)
     # Pages that nobody wrote hold zeros, which saves a long prefill.
     expected = np.concatenate([logits_of(device, tokens, start=220), logits_of(device, tokens[:4], slot=1)])

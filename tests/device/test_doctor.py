@@ -39,7 +39,8 @@ def test_a_sound_card_passes_every_check(run_doctor, gpu):
 
 
 def test_its_model_has_every_type():
-    assert {matrix.type for matrix in doctor_model.tiny_weights().matrices} == set(UNIT_BYTES)
+    weights = doctor_model.tiny_weights()
+    assert {matrix.type for matrix in [weights.embedding, *weights.matrices]} == set(UNIT_BYTES)
 
 
 def test_a_missing_card_and_a_device_that_is_no_gpu_are_named(run_doctor):

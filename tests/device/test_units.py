@@ -19,7 +19,17 @@ pytestmark = pytest.mark.slow
 
 ROWS = 27
 #: The f16 roundings on a weight's way: one, and those of a sub-scale's and a sub-minimum's products.
-ROUNDINGS = {"F16": 0, "BF16": 0, "Q3_K": 2, "Q6_K": 2, "IQ4_XS": 2, "Q2_K": 3, "Q4_K": 3, "Q5_K": 3}
+ROUNDINGS = {
+    "MXFP4": 0,
+    "F16": 0,
+    "BF16": 0,
+    "Q3_K": 2,
+    "Q6_K": 2,
+    "IQ4_XS": 2,
+    "Q2_K": 3,
+    "Q4_K": 3,
+    "Q5_K": 3,
+}
 
 
 @pytest.fixture(scope="module")

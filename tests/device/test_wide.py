@@ -82,7 +82,7 @@ def test_odd_widths_biases_and_every_option_keep_their_bits(open_device, form):
 def test_every_type_keeps_its_bits_over_several_units(open_device, form):
     """Gates and up projections differ in type, and some inputs of the centred types are huge."""
     config = replace(doctor_model.SHAPE, hidden=512, n_heads=8).config()
-    weights = random_weights(config, doctor_model.TYPES)
+    weights = random_weights(config, doctor_model.TYPES, tied=False)
     assert_wide_is_stepwise(open_device, weights, form, 70)
     first, second = weights.layers
     lifted = edited(first, ffn_norm=first.vectors["ffn_norm"] * np.where(np.arange(512) == 300, 1e4, 1))

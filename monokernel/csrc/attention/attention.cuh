@@ -15,6 +15,7 @@
 #include "common/trace.cuh"
 #include "common/types.cuh"
 #include "common/warp.cuh"
+#include "common/window.cuh"
 #include "config.cuh"
 
 namespace mk::attention {
@@ -40,7 +41,7 @@ struct Attention {
 #pragma unroll
     for (StoredKeys& keys : stored_keys) keys = {};
     each_own<kSplitTiles>([&](int nth, u32 tile) {
-      if (tile * kTile < item.cached)
+      if (reads(item, tile))
         stored_keys[nth].load(HeadCache(launch, layer, kv_head).at(page_of(item, tile), tile));
     });
   }
@@ -51,17 +52,17 @@ struct Attention {
     for (int tile = 0; tile < kSplitTiles; ++tile) {
 #pragma unroll
       for (auto& dim_tile : stored_values) dim_tile[tile] = {};
-      if (tile * kTile < item.cached)
+      if (reads(item, tile))
         each_own<kHeadMmas>([&](int nth, u32 dim_tile) {
           stored_values[nth][tile].load(cache.at(page_of(item, tile), tile), dim_tile);
         });
     }
   }
 
-  // This block will have the same item in the next layer.
+  // This block will have the same item in the next layer, unless only one of the two has a window.
   INLINE void prefetch_next_layer(const WorkItem& item) const {
     each_own<kSplitTiles>([&](int, u32 tile) {
-      if (layer + 1 < kLayers && tile * kTile < item.cached)
+      if (layer + 1 < kLayers && has_window(layer + 1) == has_window(layer) && reads(item, tile))
         prefetch_to_l2(HeadCache(launch, layer + 1, kv_head).at(page_of(item, tile), tile), kKvTileBytes);
     });
   }
@@ -101,6 +102,14 @@ struct Attention {
   }
 
  private:
+  // Whether a tile has cached positions that the item's rows see. Pages before a window may be another's.
+  template <class Integer>
+  INLINE bool reads(const WorkItem& item, Integer tile) const {
+    return tile * kTile < item.cached &&
+           (!has_window(layer) || shared().step.position[__ffs(item.rows) - 1] - kWindow <
+                                      int(item.start + tile * kTile) + kTile - 1);
+  }
+
   // Of `Count` things that are dealt to the warps in turn, this warp's `nth` has the number `index`.
   template <int Count, class Use>
   INLINE void each_own(Use use) const {
@@ -142,7 +151,9 @@ struct Attention {
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
           const int m = i / 2, at = 2 * high + i % 2;
-          scores[query_tile][m][at] = 8 * m + i % 2 <= ahead ? even[m][at] + odd[m][at] : minus_infinity();
+          const int offset = 8 * m + i % 2;
+          const bool seen = offset <= ahead && (!kWindow || offset > ahead - reach_of(has_window(layer)));
+          scores[query_tile][m][at] = seen ? even[m][at] + odd[m][at] : minus_infinity();
           maximum = fmaxf(maximum, scores[query_tile][m][at]);
         }
         maximum = warp_max<1, 4>(maximum);
@@ -249,7 +260,7 @@ constexpr bool kHoldsBoth =
     sizeof(Attention::stored_keys) + sizeof(Attention::stored_values) <= 4 * kKvRegisters;
 
 INLINE void attend_batch(const Launch& launch, int layer, u32 kv_head, int batch) {
-  WorkItem item = planned_item(batch, 0);
+  WorkItem item = planned_item(layer, batch, 0);
   if (!item.rows) return;
   Attention attention{launch, layer, batch, kv_head};
   attention.request_keys(item);
@@ -258,7 +269,7 @@ INLINE void attend_batch(const Launch& launch, int layer, u32 kv_head, int batch
   stage_heads(launch, layer, kv_head, batch);
   sync_block();  // the queries and the new keys and values are there
   stamp(launch, layer, kStageAttend, kReceived);
-  WorkItem next = planned_item(batch, 1);
+  WorkItem next = planned_item(layer, batch, 1);
 #pragma unroll 1
   for (int done = 0;; ++done) {
     Attention::Softmax softmax;
@@ -271,7 +282,7 @@ INLINE void attend_batch(const Launch& launch, int layer, u32 kv_head, int batch
     if (done < kPrefetchedItems) attention.prefetch_next_layer(item);
     if (!next.rows) break;
     kHoldsBoth ? attention.request_values(next) : attention.request_keys(next);
-    item = next, next = find_item(launch, item.index + HeadBlocks().size, batch);
+    item = next, next = find_item(launch, item.index + HeadBlocks().size, batch, has_window(layer));
   }
   stamp(launch, layer, kStageAttend, kComputed);
   sync_block();  // the weights have been read, before anything else uses their memory

@@ -6,10 +6,23 @@
 #pragma once
 #include "common/ptx.cuh"
 #include "common/types.cuh"
+#include "config.cuh"
 
 namespace mk::attention {
 
 constexpr float kNoScore = -1e30f;  // finite, so that differences of it are too
+
+// The maximum and the total before the first split. A sink is a score that weighs no value.
+struct FoldStart {
+  float maximum = kNoScore, total = 0.0f;
+
+  INLINE FoldStart(const Launch& launch, u32 layer, u32 head) {
+    if constexpr (kSinks) {
+      const float sink = __ldg(launch.offsets[layer].sinks + head);
+      maximum = ceilf(sink), total = fast_exp2(sink - maximum);
+    }
+  }
+};
 
 // What one split does to the running sums.
 struct FoldStep {

@@ -3,6 +3,7 @@
 // memory too, which spares this step a trip to L2.
 #pragma once
 #include "attention/kv.cuh"
+#include "attention/schedule.cuh"
 #include "common/formulas.cuh"
 #include "common/handover.cuh"
 #include "common/ptx.cuh"
@@ -85,9 +86,9 @@ struct HeadVector {
     }
   }
 
-  INLINE void store_key_or_value(const HeadCache& cache) const {
+  INLINE void store_key_or_value(const HeadCache& cache, const Schedule& schedule) const {
     const u32 position = shared().step.position[row];
-    u8* tile = cache.at(shared().schedule.newest_page[row], position / kTile);
+    u8* tile = cache.at(schedule.newest_page[row], position / kTile);
 #pragma unroll
     for (int i = 0; i < kLanePairs; ++i) {
       const u32 pair = lane_id() + 32 * i;
@@ -104,7 +105,7 @@ struct HeadVector {
 // The warps take the vectors in turn. Each waits for several at once, since every wait is a trip to L2.
 INLINE void stage_heads(const Launch& launch, int layer, u32 kv_head, int batch) {
   constexpr int kHeld = min_of(kHeldVectors, ceil_div(kBatchRows * (kQueryGroup + 2), kWarps));
-  const Schedule& schedule = shared().schedule;
+  const Schedule& schedule = schedule_of(layer);
   const u32 tag = layer_tag(layer), end = uniform(schedule.first_task[batch + 1]);
   float2 norms[2][kLanePairs];
 #pragma unroll
@@ -133,7 +134,7 @@ INLINE void stage_heads(const Launch& launch, int layer, u32 kv_head, int batch)
       if (__any_sync(kAllLanes, first.vector < kQueryGroup))
         first.store_query();
       else
-        first.store_key_or_value(HeadCache(launch, layer, kv_head));
+        first.store_key_or_value(HeadCache(launch, layer, kv_head), schedule);
       if ((task += kWarps) >= end || done == kHeld) break;
 #pragma unroll
       for (int i = 1; i < kHeld; ++i) held[i - 1] = held[i];

@@ -16,6 +16,7 @@
 #include "common/tile.cuh"
 #include "common/types.cuh"
 #include "common/warp.cuh"
+#include "common/window.cuh"
 #include "config.cuh"
 
 namespace mk::attention {
@@ -31,7 +32,7 @@ struct HeadCache {
 
   INLINE HeadCache(const Launch& launch, u32 layer, u32 kv_head)
       : first(reinterpret_cast<u8*>(launch.kv) +
-              u64(layer * launch.pages * kKvHeads + kv_head) * (kPageTiles * kKvTileBytes)) {}
+              u64(pages_before(launch, layer) * kKvHeads + kv_head) * (kPageTiles * kKvTileBytes)) {}
 
   // `tile` counts from the start of the page, or of any earlier page.
   INLINE u8* at(u32 page, u32 tile) const {

@@ -13,6 +13,7 @@
 #include "common/trace.cuh"
 #include "common/types.cuh"
 #include "common/warp.cuh"
+#include "common/window.cuh"
 #include "config.cuh"
 
 namespace mk::attention {
@@ -28,6 +29,10 @@ INLINE uint4 no_partial(u32 tag) { return {0x80008000, 0x80008000, __float_as_ui
 
 INLINE float log_weight_of(const uint4& packet) { return __uint_as_float(packet.z); }
 INLINE float ceiling_of(const uint4& packet) { return ceilf(log_weight_of(packet)); }
+
+INLINE u32 first_split(int layer, u32 row) {
+  return u32(oldest_seen(shared().step.position[row], has_window(layer))) / kSplit;
+}
 
 // The running sums of `Dims` dimensions of one query.
 template <int Dims>
@@ -65,7 +70,7 @@ INLINE u32 stale_bits(const uint4 (&held)[Splits][2], u32 tag) {
 }
 
 // For one row with few splits, every block of the output projection merges them for itself, which saves a
-// hand-over.
+// hand-over. It must hold for all of a step's layers or none, since each flips the phase of what is skipped.
 constexpr int kFewSplits = max_of(4, 512 / kSplit);
 INLINE bool merges_late() {
   const Step& step = shared().step;
@@ -86,11 +91,12 @@ INLINE void merge_splits(const Launch& launch, int layer) {
   for (u32 index = (kWarps - 1 - uniform_warp_id()) * kBlocks + block_id(); index < step.rows * kParts;
        index += kWarps * kBlocks) {
     const u32 row = index / kParts, head = index % kParts / (kHeadDim / 32), part = index % (kHeadDim / 32);
-    const int splits = u32(step.position[row]) / kSplit + 1;
-    const uint4* packets = partial_packet(launch, row, head, 4 * g, 8 * part + 2 * t);
+    const int skipped = first_split(layer, row), splits = u32(step.position[row]) / kSplit + 1 - skipped;
+    const uint4* packets = partial_packet(launch, row, head, skipped + 4 * g, 8 * part + 2 * t);
     auto& staged = shared().warp[warp_id()].partials;
-    float maximum = kNoScore;
-    Fold<1> fold;
+    const FoldStart start(launch, layer, head);
+    float maximum = start.maximum;
+    Fold<1> fold{start.total};
 #pragma unroll 1
     for (int first = 0; first < splits; first += 32) {
       uint4 held[4][2];
@@ -137,8 +143,10 @@ INLINE void merge_splits(const Launch& launch, int layer) {
 
 // The very packet that `merge_splits` would send for the eight dimensions from `dim` on.
 INLINE uint4 merged_packet(const Launch& launch, int layer, u32 dim) {
-  const u32 tag = layer_tag(layer), last = u32(shared().step.position[0]) / kSplit;
-  const uint4* packets = partial_packet(launch, 0, dim / kHeadDim, 0, dim % kHeadDim / 4);
+  const u32 tag = layer_tag(layer), skipped = first_split(layer, 0),
+            last = u32(shared().step.position[0]) / kSplit - skipped;
+  const uint4* packets = partial_packet(launch, 0, dim / kHeadDim, skipped, dim % kHeadDim / 4);
+  const FoldStart start(launch, layer, dim / kHeadDim);
   uint4 held[kFewSplits][2];
 #pragma unroll
   for (int i = 0; i < 2 * kFewSplits; ++i) held[i / 2][i % 2] = no_partial(i / 2 <= last ? ~tag : tag);
@@ -149,7 +157,7 @@ INLINE uint4 merged_packet(const Launch& launch, int layer, u32 dim) {
         packet = load_relaxed(packets + i / 2 * (kHeadDim / 4) + i % 2 * 4);
     if (!__any_sync(kAllLanes, stale_bits(held, tag))) break;
   }
-  float maximum = kNoScore;
+  float maximum = start.maximum;
   const auto step_of = [&](int i) {
     const float before = maximum;
     maximum = fmaxf(maximum, ceiling_of(held[i][0]));
@@ -159,7 +167,7 @@ INLINE uint4 merged_packet(const Launch& launch, int layer, u32 dim) {
     const f16x2 two = d / 2 % 2 ? held[i][d / 4].y : held[i][d / 4].x;
     return d % 2 ? second_of(two) : first_of(two);
   };
-  Fold<8> fold;
+  Fold<8> fold{start.total};
   fold.add<kFewSplits>(0, last + 1, step_of, value_of);
   fold.normalise();
   return to_packet(fold.sums, phase_of(layer));

@@ -6,6 +6,8 @@
 //
 // A row's new key and value lie in exactly one item. The block that has it caches them, so nothing but block
 // barriers need order them.
+//
+// Layers with a window have a schedule of their own, with only the splits that it touches. Slots share none.
 #pragma once
 #include "attention/kv.cuh"
 #include "common/ptx.cuh"
@@ -13,6 +15,7 @@
 #include "common/shared.cuh"
 #include "common/types.cuh"
 #include "common/warp.cuh"
+#include "common/window.cuh"
 #include "config.cuh"
 
 namespace mk::attention {
@@ -35,8 +38,9 @@ INLINE u32 page_of(const WorkItem& item, u32 tile) {
   const uint4 quad = tile < 4 * kPageTiles ? first : last;
   return page == 0 ? quad.x : page == 1 || kSplitPages == 2 ? quad.y : page == 2 ? quad.z : quad.w;
 }
-INLINE const u32* page_entry(const Launch& launch, u32 row, u32 position) {
-  return launch.page_table + (shared().step.slot[row] * launch.pages_per_slot + position / kPageSize);
+INLINE const u32* page_entry(const Launch& launch, u32 row, u32 position, bool windowed) {
+  return launch.page_table + (table_row(launch, shared().step.slot[row], windowed) * launch.pages_per_slot +
+                              position / kPageSize);
 }
 
 INLINE uint4 load_pages(const u32* entries) {
@@ -46,17 +50,18 @@ INLINE uint4 load_pages(const u32* entries) {
 }
 
 // This block's first item from `index` on that has rows in the batch. The whole warp calls it.
-INLINE WorkItem find_item(const Launch& launch, u32 index, int batch) {
+INLINE WorkItem find_item(const Launch& launch, u32 index, int batch, bool windowed) {
   const Step& step = shared().step;
-  const auto& ranges = shared().schedule.ranges;
+  const auto& ranges = shared().schedules[windowed].ranges;
   u32 rows;
   int start;
   for (;; index += HeadBlocks().size) {
     const u32 passed = count_lanes(ranges[lane_id()].end <= index);
     const SplitRange range = ranges[passed % 32];
     start = (index + range.shift) * kSplit;
-    rows =
-        __ballot_sync(kAllLanes, step.position[lane_id() % kRows] >= start) & range.rows & batch_mask(batch);
+    const int position = step.position[lane_id() % kRows];
+    const bool sees = position >= start && (!windowed || position - kWindow < start + kSplit - 1);
+    rows = __ballot_sync(kAllLanes, sees) & range.rows & batch_mask(batch);
     rows = passed < 32 ? rows : 0;
     if (__any_sync(kAllLanes, rows || passed == 32)) break;
   }
@@ -64,7 +69,8 @@ INLINE WorkItem find_item(const Launch& launch, u32 index, int batch) {
   const int first = __ffs(rows) - 1;
   WorkItem item;
 #pragma unroll
-  for (int i = 0; i < kPageQuads; ++i) item.pages[i] = load_pages(page_entry(launch, first, start) + 4 * i);
+  for (int i = 0; i < kPageQuads; ++i)
+    item.pages[i] = load_pages(page_entry(launch, first, start, windowed) + 4 * i);
   item.index = index, item.rows = uniform(rows);
   item.start = start, item.cached = uniform(min(step.position[first] - start, kSplit));
   return item;
@@ -72,10 +78,10 @@ INLINE WorkItem find_item(const Launch& launch, u32 index, int batch) {
 
 // Lanes 0 to 15 describe the ranges of splits that slots share. Lane 16 + r has those that are left to a
 // slot whose first row is r.
-INLINE SplitRange describe_range(const Launch& launch, u32 starters) {
+INLINE SplitRange describe_range(const Launch& launch, u32 starters, bool windowed) {
   const Step& step = shared().step;
   const u32 at = lane_id() % 16;
-  const bool shares = launch.sharing.readers[0];
+  const bool shares = !windowed && launch.sharing.readers[0];
   u32 begin = 0, end = 0, rows = 0;
   if (lane_id() < 16 && shares) {
     const u32 readers = launch.sharing.readers[at];
@@ -85,25 +91,27 @@ INLINE SplitRange describe_range(const Launch& launch, u32 starters) {
   } else if (lane_id() >= 16 && starters >> at & 1) {
     const u32 count = __ffs((starters | 1 << step.rows) >> at >> 1);
     rows = ((1u << count) - 1) << at;
-    begin = shares ? launch.sharing.own[step.source[at]] : 0,
+    begin =
+        shares ? launch.sharing.own[step.source[at]] : u32(oldest_seen(step.position[at], windowed)) / kSplit,
     end = u32(step.position[at + count - 1]) / kSplit + 1;
   }
   const u32 through = inclusive_sum(end - begin);
   return {through, end - through, rows};
 }
 
-// The last warp writes the block's schedule, while the first ones embed. A block barrier must follow.
+// The last warps write the block's schedules, while the first ones embed. A block barrier must follow.
 INLINE void plan_attention(const Launch& launch) {
-  if (uniform_warp_id() != kWarps - 1) return;
+  const bool windowed = kWindow && uniform_warp_id() == kWarps - 2;
+  if (!windowed && uniform_warp_id() != kWarps - 1) return;
   const Step& step = shared().step;
-  Schedule& schedule = shared().schedule;
+  Schedule& schedule = shared().schedules[windowed];
   const HeadBlocks blocks;
   const u32 row = lane_id();
   const bool live = row < step.rows;
   const u32 position = live ? step.position[row] : 0;
-  const u32 page = live ? __ldg(page_entry(launch, row, position)) : 0;
+  const u32 page = live ? __ldg(page_entry(launch, row, position, windowed)) : 0;
   const u32 starters = __ballot_sync(kAllLanes, live && (row == 0 || step.slot[row] != step.slot[row - 1]));
-  const SplitRange range = schedule.ranges[lane_id()] = describe_range(launch, starters);
+  const SplitRange range = schedule.ranges[lane_id()] = describe_range(launch, starters, windowed);
   __syncwarp();  // before the other lanes read it
 
   // The block needs the queries of every range in which it has an item, and the new keys and values in
@@ -125,14 +133,16 @@ INLINE void plan_attention(const Launch& launch) {
 
 #pragma unroll 1
   for (u32 i = 0, index = 0; i < 2 * kBatches; ++i) {
-    const WorkItem item = find_item(launch, i % 2 ? index + blocks.size : blocks.rank, i / 2);
+    const WorkItem item = find_item(launch, i % 2 ? index + blocks.size : blocks.rank, i / 2, windowed);
     schedule.first_items[i / 2][i % 2] = item;  // by every lane: a branch here would split the warp for good
     index = item.index;
   }
 }
 
-INLINE WorkItem planned_item(int batch, int nth) {
-  WorkItem item = shared().schedule.first_items[batch][nth];
+INLINE const Schedule& schedule_of(int layer) { return shared().schedules[has_window(layer)]; }
+
+INLINE WorkItem planned_item(int layer, int batch, int nth) {
+  WorkItem item = schedule_of(layer).first_items[batch][nth];
   item.rows = uniform(item.rows), item.cached = uniform(item.cached);
   return item;
 }

@@ -6,9 +6,13 @@
 
 namespace mk {
 
-// silu(gate) * up.
+// silu(gate) * up, or gpt-oss's clamped form of it. A NaN passes these comparisons, as it would not fminf.
 INLINE float swiglu(float gate, float up) {
-  return gate * up * fast_reciprocal(1.0f + fast_exp2(gate * -kLog2E));
+  if constexpr (kClampLimit > 0) {
+    gate = gate > kClampLimit ? kClampLimit : gate;
+    up = (fabsf(up) > kClampLimit ? copysignf(kClampLimit, up) : up) + 1.0f;
+  }
+  return gate * up * fast_reciprocal(1.0f + fast_exp2(gate * (kGateSlope * -kLog2E)));
 }
 
 INLINE float square_of(float2 pair) { return fmaf(pair.x, pair.x, pair.y * pair.y); }

@@ -21,6 +21,7 @@ INLINE u32 layer_tag(int layer) { return shared().step.epoch * kLayers + layer +
 // Where this lane stores in a buffer of the workspace, if anywhere, in one register.
 struct StoreIndex {
   u32 index;
+  StoreIndex() = default;
   INLINE StoreIndex(bool stores, u32 at) : index(materialize(stores ? at : ~0u)) {}
   INLINE explicit operator bool() const { return index != ~0u; }
 };

@@ -300,6 +300,11 @@ INLINE u32 load_relaxed(const u32* p) {
   asm volatile("ld.relaxed.gpu.global.b32 %0, [%1];" : "=r"(v) : "l"(p) : "memory");
   return v;
 }
+INLINE u64 load_relaxed(const u64* p) {
+  u64 v;
+  asm volatile("ld.relaxed.gpu.global.b64 %0, [%1];" : "=l"(v) : "l"(p) : "memory");
+  return v;
+}
 INLINE void store_relaxed(u32* p, u32 v) {
   asm volatile("st.relaxed.gpu.global.b32 [%0], %1;" ::"l"(p), "r"(v) : "memory");
 }
@@ -401,6 +406,11 @@ INLINE u32 load_acquire_shared(const u32* p) {
 }
 INLINE void store_release_shared(u32* p, u32 v) {
   asm volatile("st.release.cta.shared.b32 [%0], %1;" ::"r"(shared_address(p)), "r"(v) : "memory");
+}
+
+INLINE void exit_thread() {
+  asm volatile("exit;");
+  __builtin_unreachable();
 }
 
 INLINE void sleep_ns(u32 ns) { asm volatile("nanosleep.u32 %0;" ::"r"(ns)); }

@@ -17,6 +17,9 @@ constexpr int kHeadPairs = kHeadDim / 2;
 constexpr int kQueryWidth = kHeads * kHeadDim, kKvWidth = kKvHeads * kHeadDim;
 constexpr int kQkvWidth = kQueryWidth + 2 * kKvWidth;
 
+// The experts' gate and up tiles are dealt to as many blocks as even one row has tiles for.
+constexpr int kFfnTiles = kFfn / kTile, kExpertBlocks = min_of(kBlocks, kChosen* kFfnTiles);
+
 // Attention takes a step's rows in *batches*, as many at once as shared memory holds the queries of.
 constexpr int kHeadMmas = kHeadDim / 16, kSplitTiles = kSplit / kTile, kSplitPages = kSplit / kPageSize;
 constexpr int kQueryTiles = min_of(ceil_div(kRows * kQueryGroup, 16), kSharedBytes > 64 * 1024 ? 4 : 2);

@@ -57,7 +57,7 @@ struct alignas(16) WorkItem {
   int cached;  // positions that come before those of its rows
 };
 
-// What a block does in attention, in every layer of this step (attention/schedule.cuh).
+// What a block does in attention, in every layer of one kind in this step (attention/schedule.cuh).
 struct Schedule {
   WorkItem first_items[kBatches][2];
   SplitRange ranges[32];
@@ -80,12 +80,27 @@ struct alignas(8) Pipeline {
   u32 finished;
 };
 
+// A layer's experts for the rows of a step (model/experts.cuh). Every block has the same copy.
+struct Routing {
+  // All that any row chose, in rising order: the *roster*.
+  u32 count;
+  u8 roster[kExperts];
+  // Layers of this launch whose rosters have been written, and that each producer is done with.
+  u32 written, followed[kProducerWarps];
+  alignas(16) u8 rank_of[kExperts][kRows];  // as in Choices
+  // By row and rank: the expert, its place in the roster, and its weight.
+  u8 experts[kRows][kChosen], places[kRows][kChosen];
+  float weights[kRows][kChosen];
+  Segment segments[3 * kLayers + 1];
+};
+struct NoRouting {};
+
 union WarpScratch {
   float4 sums[kPassTiles][kColumnTiles][32];  // its share of each output tile
   uint4 partials[4][32];                      // the splits that it is merging
 };
 
-struct BlockState {
+struct BlockState : conditional_t<kRouted, Routing, NoRouting> {
   union {
     WarpScratch warp[kWarps];
     AttentionScratch attention;
@@ -96,7 +111,7 @@ struct BlockState {
   u32 matrices[kLayers * kRoles + 1];
   Pipeline pipeline;
   Step step;
-  Schedule schedule;
+  Schedule schedules[kWindow ? 2 : 1];  // for the layers without a window, and for those with one
 };
 
 constexpr int kRingChunks = (kSharedBytes - int(sizeof(BlockState)) - kLargestUnit) / kChunkBytes;
@@ -112,5 +127,7 @@ static_assert(sizeof(SharedStorage) <= kSharedBytes);
 
 extern __shared__ __align__(128) u8 shared_bytes[];
 INLINE SharedStorage& shared() { return *reinterpret_cast<SharedStorage*>(shared_bytes); }
+// Only if kRouted.
+INLINE Routing& routing() { return reinterpret_cast<Routing&>(shared()); }
 
 }  // namespace mk

@@ -20,6 +20,14 @@ INLINE T warp_max(T x) {
   return x;
 }
 
+INLINE u32 highest_in_warp(u32 x) {
+#if __CUDA_ARCH__ >= 800
+  return __reduce_max_sync(kAllLanes, x);
+#else
+  return warp_max(x);
+#endif
+}
+
 INLINE u32 warp_or(u32 x) {
 #pragma unroll
   for (int bit = 1; bit < 32; bit *= 2) x |= __shfl_xor_sync(kAllLanes, x, bit);

@@ -101,6 +101,42 @@ struct Levels : LevelTables {
   }
 };
 
+// MXFP4's codes. With its sign at bit 15 and the rest at bits 11 to 9, a code is an f16 as it stands. Only
+// two such patterns fit in a half, so the other two registers share the shifts that assemble theirs.
+//
+//   bit        15 14 13 12 11 10  9  8  7  6  5  4  3  2  1  0
+//   register   s0  2  2  2  0  0  0 s2 s1  3  3  3  1  1  1 s3
+struct Microfloats {
+  static constexpr int kPeriod = 4;
+  static constexpr int words(int registers) { return ceil_div(registers, 4); }
+  static constexpr int step(int) { return 1; }
+
+  template <int R>
+  static INLINE u32 get(const u32* words) {
+    u32 word = words[R / 4];
+    if constexpr (R % 4 >= 2) word = select_bits(kSigns, word << 7, word >> 3);
+    return word << R % 2 * 8 & in_both_halves(0x8e00);
+  }
+  static INLINE void put(u32* words, int r, u32 both) {
+    both >>= r % 2 * 8;
+    words[r / 4] |= r % 4 < 2 ? both : (both & kSigns) >> 7 | (both & ~kSigns) << 3;
+  }
+
+ private:
+  static constexpr u32 kSigns = 0x80808080;
+};
+
+// Powers of two, of which only an f16's high byte is stored.
+struct Exponents : Bytes {
+  template <int R>
+  static INLINE u32 get(const u32* words) {
+    return permute(words[R / 2], 0, R % 2 ? 0x3424 : 0x1404);
+  }
+  static INLINE void put(u32* words, int r, u32 both) {
+    Bytes::put(words, r, both >> 8 & in_both_halves(255));
+  }
+};
+
 // Registers that are stored as they are.
 struct Halves {
   static constexpr int kPeriod = 1;

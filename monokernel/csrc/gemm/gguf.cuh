@@ -36,7 +36,7 @@ INLINE u32 level_code(u32 rank) { return (rank & 3) | (rank >> 1 & 4) | (rank <<
 template <int Weights, int Bytes, int Bits, int Zero>
 struct Block {
   static constexpr int kWeights = Weights, kBytes = Bytes, kBits = Bits, kZero = Zero;
-  static constexpr bool kMinima = Bits < 16 && !Zero, kTable = Bits == 4 && Zero == 128;
+  static constexpr bool kMinima = Bits < 16 && !Zero, kTable = Bits == 4 && Zero == 128, kMicro = false;
   static constexpr int kScaled = 32, kSubBits = 0;
 
   static INLINE float scale(const u8* b) { return half_at(b); }
@@ -143,6 +143,19 @@ struct Gguf<kIQ4_XS> : SuperBlock<136, 4, 128, 32, 6> {
   static INLINE u32 code(const u8* b, int i) { return level_code(nibble_of_32(b + 8 + i / 32 * 16, i % 32)); }
 };
 
+// A code is a float of four bits, with a sign and two of exponent. The scale is a power of two.
+template <>
+struct Gguf<kMXFP4> : Block<32, 17, 4, 0> {
+  static constexpr bool kMinima = false, kMicro = true;
+  static INLINE float scale(const u8* b) { return __uint_as_float(u32(b[0]) << 23); }
+  static INLINE float minimum(const u8*) { return 0.0f; }
+  // As the f16 that has its value times 2^-14.
+  static INLINE u32 code(const u8* b, int i) {
+    const u32 bits = nibble_of_32(b + 1, i);
+    return (bits & 8) << 12 | (bits & 7) << 9;
+  }
+};
+
 // A float is a block of one weight, all scale.
 template <>
 struct Gguf<kF16> : Block<1, 2, 16, 0> {};
@@ -163,6 +176,8 @@ INLINE float dequantize(const u8* row, int col) {
   const u8* b = row + col / G::kWeights * G::kBytes;
   if constexpr (G::kBits == 16) {
     return G::scale(b);
+  } else if constexpr (G::kMicro) {
+    return G::scale(b) * (from_half(G::code(b, col % G::kWeights)) * 0x1p14f);
   } else {
     const int i = col % G::kWeights;
     const int level = G::kTable ? LevelTables().look_up(G::code(b, i)) & 255 : G::code(b, i);

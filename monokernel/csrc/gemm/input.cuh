@@ -110,6 +110,15 @@ struct InputFragments {
       while ((message_of(load_relaxed(packet)) ^ input.phase) & kPhaseBit) spin.tick();
     }
 
+    poll(spin, slice, input.phase, [&](int u, int c) {
+      return input.packets + packet_index(slice.row(c), slice.unit(u) * 32 + lane_id() % 4);
+    });
+  }
+
+  // Loads until all is in that phase. `first_packet(u, c)` is this lane's in a unit's first group.
+  template <class Slice, class FirstPacket>
+  INLINE void poll(SpinLimit<kWaitActivations>& spin, const Slice& slice, u32 awaited,
+                   FirstPacket first_packet) {
     u32 stale;
     each_unit<Units>([&](int u, int c) {
 #pragma unroll
@@ -118,7 +127,7 @@ struct InputFragments {
     for (;; spin.tick()) {
       each_unit<Units>([&](int u, int c) {
         if (!slice.live(u, c)) return;
-        const uint4* packets = input.packets + packet_index(slice.row(c), slice.unit(u) * 32 + lane_id() % 4);
+        const uint4* packets = first_packet(u, c);
 #pragma unroll
         for (int group = 0; group < kGroups; ++group)
           if (slice.inside(u, group * 32))
@@ -126,7 +135,7 @@ struct InputFragments {
       });
       stale = 0;
       each_unit<Units>([&](int u, int c) {
-        const u32 phase = slice.live(u, c) ? input.phase : 0;
+        const u32 phase = slice.live(u, c) ? awaited : 0;
 #pragma unroll
         for (int group = 0; group < kGroups; ++group)
           stale |= xor_three(x[u][c][group].x, x[u][c][group].y, slice.inside(u, group * 32) ? phase : 0);

@@ -37,8 +37,8 @@ struct TapeReader {
     if (lane_id() == 0) store_release_shared(&shared().pipeline.consumed[warp_id()], position + ahead);
   }
 
-  // The next step's tape starts on a chunk boundary.
-  INLINE void end_step() {
+  // Each step starts on a chunk boundary, and so does each segment (gemm/routed_pipeline.cuh).
+  INLINE void end_segment() {
     advance((kChunkBytes - offset % kChunkBytes) % kChunkBytes);
     release();
   }
@@ -73,15 +73,33 @@ struct Chunk {
   }
 };
 
-// The producer warps take the chunks in turn, through all the steps of the launch. If the launch ends
-// early they leave while waiting.
+// A producer waits while `waits()` holds in any lane. If the launch ends early, this is where it leaves.
+template <class Waits>
+INLINE void idle_while(const Launch& launch, u32 pause, Waits waits) {
+  for (SpinLimit<kWaitRing> spin{launch}; __any_sync(kAllLanes, waits()); spin.tick()) {
+    if (__any_sync(kAllLanes, load_acquire_shared(&shared().pipeline.finished))) exit_thread();
+    sleep_ns(pause);
+  }
+}
+
+// Puts a chunk in its slot once there is room, and announces it in its turn.
+INLINE void deliver(const Launch& launch, Chunk& copy, const u32* consumed, u32 position, u32 slot) {
+  Pipeline& pipeline = shared().pipeline;
+  idle_while(launch, 64,
+             [&] { return int(position - load_acquire_shared(consumed)) > kRingBytes - kChunkBytes; });
+  __syncwarp();  // each lane's acquire comes before every lane's writes
+  copy.store(slot * kChunkBytes);
+  idle_while(launch, 20, [&] { return load_acquire_shared(&pipeline.produced) != position; });
+  if (lane_id() == 0) store_release_shared(&pipeline.produced, position + kChunkBytes);
+}
+
+// The producer warps take the chunks in turn, through all the steps of the launch.
 INLINE void produce_weights(const Launch& launch) {
   Pipeline& pipeline = shared().pipeline;
   const TapeSpan span = launch.spans[block_id()];
   const u32 per_step =
       ((launch.kind != kPrefill ? span.bytes : span.layer_bytes) + kChunkBytes - 1) / kChunkBytes;
   const u32* consumed = &pipeline.consumed[lane_id() % kWarps];
-  const auto finished = [&] { return __any_sync(kAllLanes, load_acquire_shared(&pipeline.finished)); };
   Chunk copy;
   u32 chunk = uniform_warp_id() - kWarps, in_step = chunk, slot = chunk % kRingChunks;
 #pragma unroll 1
@@ -90,21 +108,7 @@ INLINE void produce_weights(const Launch& launch) {
     while (in_step >= per_step) in_step -= per_step;
     const u32 position = chunk * kChunkBytes;
     copy.load(launch.tape + span.start + u64(in_step) * kChunkBytes);
-    for (SpinLimit<kWaitRing> spin{launch};
-         __any_sync(kAllLanes, int(position - load_acquire_shared(consumed)) > kRingBytes - kChunkBytes);
-         spin.tick()) {
-      if (finished()) return;
-      sleep_ns(64);
-    }
-    __syncwarp();  // each lane's acquire comes before every lane's writes
-    copy.store(slot * kChunkBytes);
-    // Chunks are announced in order.
-    for (SpinLimit<kWaitRing> spin{launch};
-         __any_sync(kAllLanes, load_acquire_shared(&pipeline.produced) != position); spin.tick()) {
-      if (finished()) return;
-      sleep_ns(20);
-    }
-    if (lane_id() == 0) store_release_shared(&pipeline.produced, position + kChunkBytes);
+    deliver(launch, copy, consumed, position, slot);
   }
 }
 

@@ -19,9 +19,11 @@ struct Tiling {
   static constexpr int kUnits = In::kUnits, kRounds = ceil_div(kUnits, kWarps);
   static constexpr int kHeld = min_of(kRounds, kHeldUnits), kLastGroups = In::kLastGroups;
   // A *pass* is the tiles between two block barriers. A warp has an accumulator for each matrix of each.
-  static constexpr u32 kPass = min_of(kPassTiles / kMatrices, ceil_div(Projection::kTiles, kBlocks));
+  static constexpr bool kFixed = Projection::kTiles > 0;
+  static constexpr u32 kPass =
+      !kFixed ? 1 : min_of(kPassTiles / kMatrices, ceil_div(Projection::kTiles, kBlocks));
   static constexpr u32 kAccumulators = kPass * kMatrices;
-  static constexpr bool kOnePass = Projection::kTiles <= kPass * kBlocks;
+  static constexpr bool kOnePass = kFixed && Projection::kTiles <= kPass * kBlocks;
   // A stage that leaves the producers enough room waits for all its weights at once, before its input
   // arrives.
   static constexpr bool kResident =
@@ -43,7 +45,14 @@ struct Tiling {
 template <class Projection, class T>
 struct BlockShare {
   const Projection& p;
-  const u32 warp = uniform_warp_id(), rows = shared().step.rows, tiles = own_tile_count(Projection::kTiles);
+  const u32 warp = uniform_warp_id(), rows = shared().step.rows, tiles = count_tiles();
+
+  INLINE u32 count_tiles() const {
+    if constexpr (T::kFixed)
+      return own_tile_count(Projection::kTiles);
+    else
+      return p.own_tiles();
+  }
 
   // Gives the table entry of each accumulator's matrix, in the pass that begins with its tile `first`.
   INLINE auto entries(u32 first) const {

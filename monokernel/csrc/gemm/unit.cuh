@@ -57,13 +57,12 @@ struct Unit {
 
   // Codes stand as high as they can, and next to each other where two fit.
   static constexpr int kHighAt = 11 - G::kBits, kLowAt = kHighAt >= G::kBits ? kHighAt - G::kBits : 3;
-  using Codes =
-      conditional_t<kFloat, Halves,
-                    conditional_t<G::kTable, Levels,
-                                  conditional_t<G::kBits == 8, Bytes, Fields<G::kBits, kLowAt, kHighAt>>>>;
+  using Integers = conditional_t<G::kTable, Levels,
+                                 conditional_t<G::kBits == 8, Bytes, Fields<G::kBits, kLowAt, kHighAt>>>;
+  using Codes = conditional_t<kFloat, Halves, conditional_t<G::kMicro, Microfloats, Integers>>;
   // Bytes are the quickest to read, but would add 4% or more to the smallest types.
   using Scales =
-      conditional_t<!kSupers, Halves,
+      conditional_t<!kSupers, conditional_t<G::kMicro, Exponents, Halves>,
                     conditional_t<G::kBits >= 4, Bytes, Fields<G::kSubBits, 2, G::kSubBits == 4 ? 6 : 2>>>;
   static constexpr bool kCentred = kSupers && G::kMinima && G::kScaled == 32;
   static constexpr bool kOffsets = G::kMinima && !kCentred;
@@ -76,7 +75,7 @@ struct Unit {
 
   // With the matrix scale at 1: what a stored scale of 1 gives to a code of 1, and a stored minimum of 1.
   static constexpr float scale_unit(int high) {
-    return kFloat ? 1.0f : 0x1p-24f * Codes::step(high) * kSubStep;
+    return kFloat ? 1.0f : G::kMicro ? 0x1p-14f : 0x1p-24f * Codes::step(high) * kSubStep;
   }
   static constexpr float kMinimumUnit = kSupers ? 0x1p-24f * kMinimumStep : 1.0f;
   // Stored scales and minima are under twice these, which keeps every step of the decoder within f16.
@@ -186,7 +185,7 @@ struct Decoder {
         scale = f16x2_mul(f16x2_sub(raised, k1024 + in_both_halves(128)), supers[0]);
       }
     } else if constexpr (!U::kFloat) {
-      scale = scales[r];
+      scale = Scales::template get<r>(scales);
       if constexpr (G::kMinima) offset = scales[r + 1];
     }
     if constexpr (U::kZero) offset = f16x2_mul(scale, 0x80008000 | kZeros);

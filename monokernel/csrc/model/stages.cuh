@@ -125,7 +125,7 @@ INLINE void receive(gemm::InputFragments<Units>& fragments, const Launch& launch
   fragments.spread(packets);
 }
 
-// x += W input, for the output projection and the down projection.
+// x += W input + bias, for the output projection and the down projection.
 template <Stage Name, MatrixRole Role, u32 Types>
 struct Residual {
   static constexpr Stage kStage = Name;
@@ -144,7 +144,12 @@ struct Residual {
       return gemm::Activations<kFfn, false>{launch.workspace->gated, nullptr, phase_of(layer)};
   }
   INLINE u32 matrix(u32, u32) const { return layer * kRoles + Role; }
-  INLINE Prepared prepare(const gemm::Output& out) const { return next().prepare(out, true); }
+  INLINE Prepared prepare(const gemm::Output& out) const {
+    Prepared prepared = next().prepare(out, true);
+    if (kOutputBias && Role == kAttnOutput && out.live)
+      prepared.x += __ldg(launch.offsets[layer].output + out.index());
+    return prepared;
+  }
   INLINE void finish(const Prepared& to, const float (&sums)[1]) const {
     next().send(to, sums[0] * kResidualScale);
   }

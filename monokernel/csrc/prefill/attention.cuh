@@ -12,6 +12,7 @@
 #include "common/tile.cuh"
 #include "common/types.cuh"
 #include "common/warp.cuh"
+#include "common/window.cuh"
 #include "config.cuh"
 #include "prefill/block.cuh"
 #include "prefill/heads.cuh"
@@ -75,11 +76,13 @@ struct Split {
       use(scores[i / 4][i / 2 % 2][2 * high + i % 2], i / 2 * 8 + i % 2);
   }
 
-  INLINE void mask(const Queries& queries, u32 start) {
+  INLINE void mask(const Queries& queries, u32 start, int reach) {
 #pragma unroll
     for (int high = 0; high < 2; ++high) {
       const int ahead = queries.position(queries.own(high)) - (start + lane_id() % 4 * 2);
-      each_score(high, [&](float& score, int offset) { score = offset <= ahead ? score : minus_infinity(); });
+      each_score(high, [&](float& score, int offset) {
+        score = offset <= ahead && (!kWindow || offset > ahead - reach) ? score : minus_infinity();
+      });
     }
   }
 
@@ -105,7 +108,8 @@ struct Split {
     }
     const auto finish = [&](int high) {
       const float total = totals[0][2 * high] + totals[1][2 * high];
-      // A query that ends before this split has no weight in it, and gets values of -0, which change no bit.
+      // A query that sees nothing of this split has no weight in it, and gets values of -0, which change no
+      // bit.
       scales[high] = total == 0.0f ? -0.0f : fast_reciprocal(total);
       return maxima[high] + fast_log2(total);
     };
@@ -145,18 +149,23 @@ struct Item {
 INLINE void attend_item(const Launch& launch, Projection to, u32 first_head, u32 number) {
   const Item item = Item::of(launch, first_head, number);
   const Queries& queries = item.queries;
-  const u32 end = queries.block_end(), splits = (end + kSplit - 1) / kSplit;
-  const u32 parts = materialize(launch.parts), first_split = item.part * splits / parts,
-            end_split = (item.part + 1) * splits / parts;
+  const u32 begin = queries.block_begin(to.layer()), skipped = begin / kSplit;
+  const u32 end = queries.block_end(), splits = (end + kSplit - 1) / kSplit - skipped;
+  const u32 parts = materialize(launch.parts), first_split = skipped + item.part * splits / parts,
+            end_split = skipped + (item.part + 1) * splits / parts;
   if (first_split == end_split) return;
-  KvPipeline kv{launch, {launch, to.afresh().layer(), queries.kv_head}, queries.span.slot, end};
+  KvPipeline kv{launch,
+                {launch, to.afresh().layer(), queries.kv_head},
+                table_row(launch, queries.span.slot, has_window(to.layer())),
+                begin,
+                end};
   kv.request<0>(first_split * kSplit);
 
   const QueryFragments fragments(launch, queries);
   const bool spreads = launch.parts > 1;
   const u32 own_splits = queries.splits(), unmasked = (queries.position(queries.first) + 1) / kSplit;
   const u32 first_partial = queries.first_partial(launch, item.nth_head);
-  Fold<kHeadMmas> fold;
+  Fold<kHeadMmas> fold(launch, to.layer(), queries);
 #pragma unroll 1
   for (u32 index = first_split; index < end_split; ++index) {
     const u32 start = index * kSplit;
@@ -178,7 +187,9 @@ INLINE void attend_item(const Launch& launch, Projection to, u32 first_head, u32
         split.score(kv, fragments, piece * kPieceTiles + i);
       }
     });
-    if (index >= unmasked) split.mask(Item::of(launch, first_head, number).queries, start);
+    // The block's windows begin within its count of queries from `begin`.
+    if (index >= unmasked || (has_window(to.layer()) && start < begin + 16 * kWarps))
+      split.mask(Item::of(launch, first_head, number).queries, start, reach_of(has_window(to.layer())));
     Partial& partial = partials(launch)[first_partial + index * kWarps];
     static_for<2 * kPieces, kPieces>([&](auto piece) {
       advance(piece);

@@ -55,8 +55,8 @@ struct Place {
   }
 };
 
-INLINE u32 page_at(const Launch& launch, u32 slot, u32 position) {
-  return __ldg(launch.page_table + (slot * launch.pages_per_slot + position / kPageSize));
+INLINE u32 page_at(const Launch& launch, u32 table_row, u32 position) {
+  return __ldg(launch.page_table + (table_row * launch.pages_per_slot + position / kPageSize));
 }
 
 }  // namespace mk::prefill

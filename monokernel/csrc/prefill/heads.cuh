@@ -9,6 +9,7 @@
 #include "common/shapes.cuh"
 #include "common/types.cuh"
 #include "common/warp.cuh"
+#include "common/window.cuh"
 #include "config.cuh"
 #include "prefill/block.cuh"
 #include "prefill/sums.cuh"
@@ -108,7 +109,8 @@ struct HeadPairs {
 INLINE void finish_heads(const Launch& launch, Projection p, const Tile& tile, const Outputs& outputs) {
   const u32 layer = p.layer(), role = tile.role;
   const Place place(launch, tile.row());
-  const u32 page = place.live ? page_at(launch, place.slot, place.position) : 0;
+  const u32 page =
+      place.live ? page_at(launch, table_row(launch, place.slot, has_window(layer)), place.position) : 0;
   const float* biases = launch.biases + (layer * kQkvWidth + tile.first +
                                          (role == kAttnQ   ? 0
                                           : role == kAttnK ? kQueryWidth

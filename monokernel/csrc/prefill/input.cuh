@@ -25,7 +25,7 @@ struct Input {
   u32* huge;  // becomes the pass's id if any packet is huge
 
   INLINE Input(const Launch& launch, Projection p)
-      : records(p.number % 2 == 0   ? launch.normed
+      : records(p.number % 2 == 0   ? p.is_grouped() ? launch.grouped : launch.normed
                 : p.kind() == kDown ? launch.gated
                                     : launch.attended),
         units(p.units()),
@@ -54,12 +54,14 @@ INLINE void send_group(const Launch& launch, Projection to, u32 row, u32 group, 
   const Input input(launch, to);
   const uint4 packet = to_packet(v, phase_of(to.layer()));
   store_packet(input.record(row / kRows, group / kGroups), row, group % kGroups, packet, live);
-  if (live && row < launch.rows && message_of(packet) & kHugeBit) store_relaxed(input.huge, launch.pass);
+  if (live && (to.is_grouped() || row < launch.rows) && message_of(packet) & kHugeBit)
+    store_relaxed(input.huge, launch.pass);
 }
 
 // Does in place what a warp of decode does as it receives huge packets, and notes the rows that have them.
-INLINE void rescale(const Launch& launch, const Input& input) {
-  const u32 items = (launch.rows + kRows - 1) / kRows * input.units * kColumnTiles;
+INLINE void rescale(const Launch& launch, Projection p, const Input& input) {
+  const u32 row_tiles = p.is_grouped() ? launch.grouping->n_tiles : (launch.rows + kRows - 1) / kRows;
+  const u32 items = row_tiles * input.units * kColumnTiles;
 #pragma unroll 1
   for (u32 item = grid_warp_id(); item < items; item += kBlocks * kWarps) {
     Record& record = input.records[item / kColumnTiles];
@@ -85,7 +87,7 @@ INLINE void rescale(const Launch& launch, const Input& input) {
 INLINE void hand_over(const Launch& launch, Projection p) {
   const Input input(launch, p);
   sync_grid(launch);
-  if (input.has_huge(launch)) rescale(launch, input), sync_grid(launch);
+  if (input.has_huge(launch)) rescale(launch, p, input), sync_grid(launch);
 }
 
 }  // namespace mk::prefill

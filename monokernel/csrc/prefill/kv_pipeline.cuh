@@ -23,7 +23,7 @@ constexpr int kPieceTiles = kPieceFragments / kHeadMmas, kPieceDimTiles = kPiece
 struct KvPipeline {
   const Launch& launch;
   const attention::HeadCache cache;
-  const u32 slot, end;  // positions from `end` on are not read
+  const u32 table_row, begin, end;  // only the tiles with positions from `begin` up to `end` are read
   const u32 warp = uniform_warp_id(), lane = lane_id();
   attention::StoredKeyFragments keys[kOwnFragments / 2];
   attention::StoredValues values[kOwnFragments];
@@ -55,7 +55,8 @@ struct KvPipeline {
     } else {
 #pragma unroll
       for (int i = 0; i < kOwnFragments; ++i) {
-        const int left = end - (value_position(start, i) + lane % 4 * 2);
+        const bool is_early = kWindow && value_position(start, i) + kTile <= begin;
+        const int left = is_early ? 0 : end - (value_position(start, i) + lane % 4 * 2);
         const auto mask = [](int count) { return count > 1 ? 0xffffffffu : count > 0 ? 0xffffu : 0u; };
         const uint4 v = values[i].fragment();
         own[(i * kWarps + warp) * 32] = {v.x & mask(left), v.y & mask(left - 8), v.z & mask(left),
@@ -81,10 +82,10 @@ struct KvPipeline {
     return start + (i * kWarps + warp) % kSplitTiles * kTile;
   }
 
-  // The last tile stands in for those past it, whose scores and values are masked.
+  // The first and the last tile stand in for those beyond them, whose scores and values are masked.
   INLINE const u8* tile_at(u32 position) const {
-    position = min(position, end - 1);
-    return cache.at(page_at(launch, slot, position), position / kTile);
+    position = min(kWindow ? max(position, begin) : position, end - 1);
+    return cache.at(page_at(launch, table_row, position), position / kTile);
   }
 };
 

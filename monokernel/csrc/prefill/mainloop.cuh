@@ -52,7 +52,7 @@ struct Mainloop {
   Accumulators<Tiles>& totals;
   const u32 lane = lane_id();
   Accumulators<Tiles> chain;
-  UnitOrder at{pipeline.p.units()};
+  UnitOrder at = pipeline.p.order();
 
   INLINE void run(bool has_huge) {
     clear(chain);

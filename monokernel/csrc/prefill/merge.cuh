@@ -5,6 +5,7 @@
 #include "common/shapes.cuh"
 #include "common/types.cuh"
 #include "common/warp.cuh"
+#include "common/window.cuh"
 #include "config.cuh"
 #include "prefill/block.cuh"
 #include "prefill/input.cuh"
@@ -37,6 +38,9 @@ struct Queries {
 
   // Those that the warp reads, and the positions that the block does.
   INLINE u32 splits() const { return exists(first) ? position(first + 15) / kSplit + 1 : 0; }
+  INLINE u32 block_begin(u32 layer) const {
+    return oldest_seen(position(block.first_query), has_window(layer));
+  }
   INLINE u32 block_end() const { return position(block.first_query + 16 * kWarps - 1) + 1; }
 
   // The warp's partial for split 0, in a round's `nth` KV head. Those of later splits are kWarps apart.
@@ -48,8 +52,16 @@ struct Queries {
 // The running sums of some tiles of 16 dimensions. A lane has those from 4t on in each.
 template <int DimTiles>
 struct Fold {
-  float maxima[2] = {attention::kNoScore, attention::kNoScore}, totals[2] = {}, sums[DimTiles][2][4] = {};
+  float maxima[2], totals[2], sums[DimTiles][2][4] = {};
   attention::FoldStep steps[2];
+
+  INLINE Fold(const Launch& launch, u32 layer, const Queries& queries) {
+#pragma unroll
+    for (int high = 0; high < 2; ++high) {
+      const attention::FoldStart start(launch, layer, queries.head(queries.own(high)));
+      maxima[high] = start.maximum, totals[high] = start.total;
+    }
+  }
 
   INLINE void begin_split(float2 log_weights) {
 #pragma unroll
@@ -107,9 +119,9 @@ INLINE void merge_splits(const Launch& launch, Projection to, u32 first_head) {
     const Partial* own = partials(launch) + queries.first_partial(launch, nth);
     const u32 splits = uniform(queries.splits());
     if (!splits) continue;
-    Fold<2> fold;
+    Fold<2> fold(launch, to.layer(), queries);
 #pragma unroll 1
-    for (u32 first = 0; first < splits; first += kAtOnce) {
+    for (u32 first = queries.block_begin(to.layer()) / kSplit; first < splits; first += kAtOnce) {
       float2 log_weights[kAtOnce];
       uint4 values[kAtOnce][2];
 #pragma unroll

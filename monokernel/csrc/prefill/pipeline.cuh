@@ -25,7 +25,7 @@ static_assert(kGroupBytes == 16 * kThreads && (kSlotGroups == kGroups || !kWgmma
 // the wait.
 INLINE void prefetch_unit(const Launch& launch, Projection p, const Tile& tile, const WarpTile& own,
                           UnitOrder at) {
-  if (kSlotGroups == kGroups && tile.row_tile == launch.first_row_tile && own.active &&
+  if (kSlotGroups == kGroups && (p.is_grouped() || tile.row_tile == launch.first_row_tile) && own.active &&
       at.unit + (p.last_groups() < kGroups) < at.units)
     own.prefetch(launch, at.unit);
 }
@@ -42,7 +42,7 @@ struct InputPipeline {
 
   // Every warp must be done with the ring.
   INLINE void begin() {
-    ahead = {p.units()}, slot = (kSlots - 1) * kSlotBytes;
+    ahead = p.order(), slot = (kSlots - 1) * kSlotBytes;
     static_for<kSlots - 1>([&](auto i) { request<i * kSlotGroups % kGroups>(i * kSlotBytes); });
   }
 

@@ -6,8 +6,8 @@
 #include "common/shapes.cuh"
 #include "common/types.cuh"
 #include "config.cuh"
-#include "gemm/unit.cuh"
 #include "prefill/block.cuh"
+#include "prefill/experts.cuh"
 #include "prefill/heads.cuh"
 #include "prefill/input.cuh"
 #include "prefill/mainloop.cuh"
@@ -27,7 +27,7 @@ INLINE void finish_gate(const Launch& launch, Projection p, const Tile& tile, co
     const Eight up(ups, group);
 #pragma unroll
     for (int i = 0; i < 8; ++i) gated.v[i] = swiglu(gated.v[i], up.v[i]);
-    send_group(launch, Projection{p.number + 1}, tile.row(), tile.first / 32 + group, gated.v);
+    send_group(launch, p.next(), tile.row(), tile.first / 32 + group, gated.v);
   }
 }
 
@@ -44,16 +44,17 @@ INLINE void finish_logits(const Launch& launch, const Tile& tile, const Outputs&
 }
 
 INLINE void finish(const Launch& launch, Projection p, const Tile& tile) {
+  if (p.is_grouped()) return finish_grouped(launch, p, tile);
   if (tile.row_tile * kRows + 8 * uniform_warp_id() >= launch.rows) return;
-  const auto scale = [&](u32 nth) {
-    return gemm::matrix_scale_of(__ldg(launch.matrices + tile.matrix(p) + nth));
-  };
+  const auto scale = [&](u32 nth) { return scale_of(launch, tile.matrix(p) + nth); };
   if (p.number % 2) return finish_residual(launch, p, tile, {1 / kPrescale * scale(0)});
   const float factor = factor_of_row(launch, tile.row());
   const Outputs outputs{factor * scale(0)};
   if (p.kind() == kQkv)
     finish_heads(launch, p, tile, outputs);
-  else if (p.kind() == kGateUp)
+  else if (kRouted && p.kind() == kRouter)
+    finish_scores(launch, p, tile, outputs);
+  else if (!kRouted && p.kind() == kGateUp)
     finish_gate(launch, p, tile, outputs, {factor * scale(1), tile.size / 2});
   else
     finish_logits(launch, tile, outputs);
@@ -64,7 +65,7 @@ INLINE void prefetch_weights(const Launch& launch, Projection p) {
   const Tile tile(launch, p, blockIdx.x);
   if (kSlotGroups < kGroups || !tile.exists()) return;
   const WarpTile own(launch, p, tile);
-  const UnitOrder first{p.units()};
+  const UnitOrder first = p.order();
   prefetch_unit(launch, p, tile, own, first), prefetch_unit(launch, p, tile, own, first.next());
 }
 

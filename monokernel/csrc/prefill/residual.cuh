@@ -15,8 +15,6 @@
 
 namespace mk::prefill {
 
-constexpr int kHiddenGroups = kHidden / 32, kHiddenUnits = ceil_div(kHidden, kUnitCols);
-
 // Each two groups of a row have one sum of squares, which is a lane's in gemm::Squares. They are [8
 // rows][unit][lane].
 INLINE float& square_at(const Launch& launch, u32 row, u32 pair) {
@@ -44,9 +42,8 @@ struct Stream {
   };
 
   INLINE Group load(u32 group, bool adds) const {
-    const float4* weights = reinterpret_cast<const float4*>(launch.norms + to.number / 2 * kHidden) +
-                            (8 * group + lane_id() % 4 * 2);
-    return {adds ? Eight(at(group)[0], at(group)[32]) : Eight{}, Eight(__ldg(weights), __ldg(weights + 1))};
+    return {adds ? Eight(at(group)[0], at(group)[32]) : Eight{},
+            Eight::of_table(launch.norms + to.number / 2 * kHidden, group)};
   }
 
   // `squares` is what the group before gave, if this is an odd one.
@@ -92,11 +89,17 @@ INLINE void embed(const Launch& launch) {
   }
 }
 
-// x += W input. Loads run two groups ahead.
+// x += W input + bias. Loads run two groups ahead.
 INLINE void finish_residual(const Launch& launch, Projection p, const Tile& tile, const Outputs& outputs) {
-  const Stream stream{launch, Projection{p.number + 1}, tile.row()};
+  const Stream stream{launch, p.next(), tile.row()};
   const u32 first = tile.first / 32, groups = tile.outputs / 32;
-  const auto load = [&](u32 nth) { return stream.load(first + min(nth, groups - 1), true); };
+  const auto load = [&](u32 nth) {
+    const u32 group = first + min(nth, groups - 1);
+    Stream::Group loaded = stream.load(group, true);
+    if (kOutputBias && p.kind() == kAttentionOutput)
+      loaded.x.add(Eight::of_table(launch.offsets[p.layer()].output, group));
+    return loaded;
+  };
   Stream::Group held[2] = {load(0), load(1)};
 #pragma unroll 1
   for (u32 nth = 0; nth < groups; nth += 2) {

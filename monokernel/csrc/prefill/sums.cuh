@@ -57,6 +57,16 @@ struct Eight {
       : Eight(outputs.four(32 * group + lane_id() % 4 * 8),
               outputs.four(32 * group + lane_id() % 4 * 8 + 4)) {}
 
+  // From constants, with one for each output.
+  static INLINE Eight of_table(const float* table, u32 group) {
+    const float4* own = reinterpret_cast<const float4*>(table) + (8 * group + lane_id() % 4 * 2);
+    return {__ldg(own), __ldg(own + 1)};
+  }
+
+  INLINE void add(const Eight& other) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) v[i] += other.v[i];
+  }
   INLINE float4 four(int i) const { return {v[4 * i], v[4 * i + 1], v[4 * i + 2], v[4 * i + 3]}; }
 };
 

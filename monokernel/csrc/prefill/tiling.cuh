@@ -15,17 +15,41 @@
 namespace mk::prefill {
 
 constexpr int kLargestTile = 2 * kTile * kWarps;
+constexpr int kHiddenGroups = kHidden / 32, kHiddenUnits = ceil_div(kHidden, kUnitCols);
 
-// The model's projections are numbered in order, four for each layer and then the head.
+// A row's units in the order of decode's sums: those of its first warp, which are one *chain*, then those of
+// its second. It has ended when `unit` is `units` or more.
+struct UnitOrder {
+  u32 units, unit = 0;
+  bool singly = false;  // each unit is a chain, as in the experts' down projection
+
+  INLINE bool ended() const { return unit >= units; }
+  INLINE bool begins_chain() const { return singly || unit < kChains; }
+  INLINE UnitOrder next() const {
+    constexpr u32 kEnd = 4096 * kChains - 1;  // it is in the last chain, so it follows itself
+    const u32 later = unit + kChains, chain = unit % kChains + 1;
+    return {units, singly ? unit + 1 : later < units ? later : chain < kChains ? chain : kEnd, singly};
+  }
+};
+
+// The model's projections are numbered in order, four for each layer and then the head. A router comes before
+// the gate and up projection, with its number and its input.
 struct Projection {
   u32 number;
+  bool routes = false;
 
   // Whatever follows from the copy is worked out anew, and does not take registers all through an earlier
   // stage.
-  INLINE Projection afresh() const { return {materialize(number)}; }
+  INLINE Projection afresh() const { return {materialize(number), routes}; }
+  INLINE Projection next() const {
+    return kRouted && routes ? Projection{number}
+                             : Projection{number + 1, kRouted && number % 4 == kAttentionOutput};
+  }
 
   INLINE u32 layer() const { return number / 4; }
-  INLINE u32 kind() const { return number == 4 * kLayers ? kHead : number % 4; }
+  INLINE u32 kind() const { return kRouted && routes ? kRouter : number == 4 * kLayers ? kHead : number % 4; }
+  // Its rows are grouped by expert (grouping.cuh).
+  INLINE bool is_grouped() const { return kRouted && !routes && number % 4 >= kGateUp; }
 
   // What follows from its input's width.
   template <class Of>
@@ -38,19 +62,8 @@ struct Projection {
   INLINE u32 last_groups() const {
     return of_input([](int cols) { return mk::last_groups(cols); });
   }
-};
-
-// A row's units in the order of decode's sums: those of its first warp, which are one *chain*, then those of
-// its second. It has ended when `unit` is `units` or more.
-struct UnitOrder {
-  u32 units, unit = 0;
-
-  INLINE bool ended() const { return unit >= units; }
-  INLINE bool begins_chain() const { return unit < kChains; }
-  INLINE UnitOrder next() const {
-    constexpr u32 kEnd = 4096 * kChains - 1;  // it is in the last chain, so it follows itself
-    const u32 later = unit + kChains, chain = unit % kChains + 1;
-    return {units, later < units ? later : chain < kChains ? chain : kEnd};
+  INLINE UnitOrder order() const {
+    return {units(), 0, kRouted && kFfn > kChains * kUnitCols && number % 4 == kDown};
   }
 };
 
@@ -68,7 +81,13 @@ struct Tile {
     const u32 row_tiles = materialize(launch.row_tiles);  // or the division's reciprocal would be kept
     row_tile = launch.first_row_tile + index % row_tiles, first = index / row_tiles * width;
     u32 end;
-    if (kind == kQkv) {
+    if (p.is_grouped()) {  // Few tiles of rows have the same weights, so the outputs run fastest.
+      role = kind == kGateUp ? kFfnGate : kFfnDown, end = kind == kGateUp ? kFfn : kHidden;
+      const u32 across = (end + width - 1) / width;
+      row_tile = index / across, first = row_tile < launch.grouping->n_tiles ? index % across * width : end;
+    } else if (kind == kRouter && kRouted) {
+      role = kFfnGate - 1, end = ceil_div(kExperts, kTile) * kTile;
+    } else if (kind == kQkv) {
       // A pass that ends here needs no queries.
       const u32 queries = p.number + 1 == launch.end ? 0 : whole_tiles(kQueryWidth),
                 keys = whole_tiles(kKvWidth);
@@ -91,6 +110,10 @@ struct Tile {
   INLINE u32 row() const { return row_tile * kRows + thread_id() / 4; }
 };
 
+INLINE float scale_of(const Launch& launch, u32 matrix) {
+  return gemm::matrix_scale_of(__ldg(launch.matrices + matrix));
+}
+
 // A warp's part of a tile: one or two tiles of 16 outputs, in one matrix.
 struct WarpTile {
   const u64* places;  // for each round of the first of them, where its units begin on the tapes
@@ -105,8 +128,9 @@ struct WarpTile {
     const u32 rounds = (p.units() + kChains - 1) / kChains, matrix = tile.matrix(p) + is_up;
     const bool exists = own < tile.outputs;
     active = kWgmma ? (own & -(4 * width)) < tile.outputs : exists;
-    places = launch.places +
-             (u32(__ldg(launch.places + matrix)) + (tile.first + (exists ? own : 0)) / kTile * rounds);
+    const u32 expert = p.is_grouped() && tile.exists() ? launch.grouping->tiles[tile.row_tile].expert : 0,
+              first = expert * (p.kind() == kGateUp ? kFfn : kHidden) + tile.first + (exists ? own : 0);
+    places = launch.places + (u32(__ldg(launch.places + matrix)) + first / kTile * rounds);
     second = width > kTile && own + kTile < tile.outputs ? rounds : 0;
     type = gemm::type_of(__ldg(launch.matrices + matrix));
   }

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from monokernel.jit.formats import ceil_div
 from monokernel.jit.plan import Plan
-from monokernel.jit.wide import BLOCK_QUERIES, TILE_SIZES, ProjectionKind
+from monokernel.jit.wide import BLOCK_QUERIES, TILE_SIZES, ProjectionKind, expert_tiles
+from monokernel.limits import WIDE_TILE
 
 #: A tile's time, in proportion, estimated from its mmas and its traffic in shared memory and L2.
 _TILE_COSTS = dict(zip(TILE_SIZES, (13, 8, 6), strict=True))
@@ -26,11 +27,15 @@ class Forced:
     round_heads: int = 1
 
 
-def tile_sizes(plan: Plan, row_tiles: int, forced: Forced | None = None) -> list[int]:
+def tile_sizes(plan: Plan, rows: int, forced: Forced | None = None) -> list[int]:
     """For each kind of projection, the size with which the busiest block finishes first."""
+    layer = plan.projections[: len(plan.layer.projections)]
     sizes = []
-    for kind, projection in zip(ProjectionKind, (*plan.projections[:4], plan.projections[-1]), strict=True):
+    for kind, projection in zip(
+        ProjectionKind, (*layer[:2], *layer[-2:], plan.projections[-1], layer[2]), strict=True
+    ):
         meeting = len(projection.stacks)
+        row_tiles = expert_tiles(plan, rows) if projection.routed else ceil_div(rows, WIDE_TILE)
         # A tile holds whole heads, and each matrix in it takes a warpgroup.
         least = plan.config.head_dim if kind == ProjectionKind.QKV else meeting * TILE_SIZES[-1]
         costs = {}

@@ -68,6 +68,7 @@ def _load(
 ) -> tuple[Build, dict[str, int], Capacity, WideBuild | None]:
     """The build to run, the weights' addresses, the capacity that fits beside them, and the wide build."""
     weights = weights.for_context(capacity.max_context)
+    capacity = replace(capacity, window=weights.config.window)
     tuning = tuning or load_tuned(weights, gpu.name, gpu.sms)
     plan = make_plan(
         weights,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -51,6 +52,7 @@ class Executor:
         if not capacity.rows == capacity.prefill_chunk == MAX_ROWS:
             raise ValueError(f"The kernel's steps of any kind have {MAX_ROWS} rows, unlike {capacity}.")
         plan = build.plan
+        capacity = replace(capacity, window=plan.config.window)
         self.gpu, self.plan, self.capacity = gpu, plan, capacity
         #: By whether they are for more than NARROW_ROWS, and whether for guided rows.
         self._kernels = {(bool(full), False): self._load(each) for full, each in enumerate(build.binaries)}
@@ -59,13 +61,16 @@ class Executor:
         self._compiling, self._loading = threading.Lock(), threading.RLock()
 
         self._workspace = workspace_structs(plan)[1]
-        self._pages = PageTable(gpu, capacity.slots, capacity.max_context, plan.tuning.split)
+        self._pages = PageTable(
+            gpu, capacity.slots, capacity.max_context, plan.tuning.split, windowed=bool(capacity.window)
+        )
+        kv_bytes = memory.kv_bytes(plan, capacity)
         self._burst: CudaBurst | None = None
         self._mailbox: Mailbox | None = Mailbox(gpu)
         self._addresses = {
             **weights,
             "page_table": self._pages.address,
-            "kv": gpu.allocate(self.capacity.pages * plan.kv_page_bytes),
+            "kv": gpu.allocate(kv_bytes),
             "partials": gpu.allocate(memory.partials_bytes(plan, capacity.max_context)),
             "workspace": gpu.allocate(self._workspace.dtype.itemsize),
             "mailbox": self._mailbox.address,
@@ -75,11 +80,12 @@ class Executor:
         self._slots = Slots(gpu, capacity, plan.config.vocab)
         self._addresses |= self._slots.addresses
         # The kernel reads whole tiles, and masks the positions that were never written.
-        gpu.zero(self._addresses["kv"], self.capacity.pages * plan.kv_page_bytes)
+        gpu.zero(self._addresses["kv"], kv_bytes)
         self.reset_counters()
 
         self._arguments = arguments = np.zeros((), LAUNCH.dtype)
         sizes = {"pages": capacity.pages, "pages_per_slot": self._pages.width, "poll_limit": poll_limit}
+        sizes |= {"window_pages": capacity.window_pages, "window_table": capacity.slots}
         shared = self._addresses | sizes
         for field in shared.keys() - {"places"}:
             arguments[field] = shared[field]
@@ -121,17 +127,24 @@ class Executor:
         self._layers_run = 0
 
     def map_pages(self, slot: int, first: int, pages: Sequence[int]) -> None:
-        self._check_pages(pages)
         self._finish()
-        self._pages.map(slot, first, pages)
+        self._map(slot, first, pages)
+
+    def _map(self, slot: int, first: int, pages: Sequence[int]) -> None:
+        if self._in_window_pool(pages):
+            self._pages.map_window(slot, first, [page - self.capacity.pages for page in pages])
+        else:
+            self._pages.map(slot, first, pages)
 
     def copy_page(self, source: int, target: int) -> None:
-        self._check_pages([source, target])
+        in_window_pool = self._in_window_pool([source, target])
         self._finish()
-        layers = self.plan.config.n_layers
-        kv, size = self._addresses["kv"], self.plan.kv_page_bytes // layers
-        for layer in range(0, layers * self.capacity.pages, self.capacity.pages):
-            self.gpu.copy(kv + (layer + target) * size, kv + (layer + source) * size, size)
+        size, pages = self.plan.layer_page_bytes, self.capacity.pages
+        kv = self._addresses["kv"] - in_window_pool * pages * size
+        for windowed in self.plan.windowed:
+            if windowed == in_window_pool:
+                self.gpu.copy(kv + target * size, kv + source * size, size)
+            kv += (self.capacity.window_pages if windowed else pages) * size
 
     def set_tokens(self, slot: int, tokens: Sequence[int], prediction: Sequence[int] = ()) -> None:
         self._finish()
@@ -153,9 +166,14 @@ class Executor:
         self._open_mailbox()
         self._guides.write(slot, guide)
 
-    def _check_pages(self, pages: Sequence[int]) -> None:
-        if not all(0 <= page < self.capacity.pages for page in pages):
+    def _in_window_pool(self, pages: Sequence[int]) -> bool:
+        """They must all be in one of the two pools."""
+        count = self.capacity.pages
+        if all(0 <= page < count for page in pages):
+            return False
+        if not count <= min(pages) <= max(pages) < count + self.capacity.window_pages:
             raise ValueError(f"The pages {pages} do not fit {self.capacity}.")
+        return True
 
     def prefill(self, spans: Sequence[Span]) -> CudaBurst:
         chunk, steps = self.capacity.prefill_chunk, 1
@@ -182,9 +200,8 @@ class Executor:
         ):
             raise ValueError(f"There is no burst of sampling rows that {steps} steps could extend.")
         line = self._burst.free_line()
-        for slot, first, pages in mappings:
-            self._check_pages(pages)
-            self._pages.map(slot, first, pages)
+        for mapping in mappings:
+            self._map(*mapping)
         if line is None:
             return
         rows = list(self._rows)

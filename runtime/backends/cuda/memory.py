@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from dataclasses import replace
 
 from monokernel.errors import MonokernelError
 from monokernel.jit.formats import TILE, UNIT_COLS, ceil_div
 from monokernel.jit.plan import Plan
-from monokernel.jit.structs import workspace_structs
-from monokernel.jit.wide import RECORD, control_struct
+from monokernel.jit.structs import offsets_struct, workspace_structs
+from monokernel.jit.wide import RECORD, control_struct, expert_tiles, grouping_struct
 from monokernel.limits import MAX_ROWS, PAGE_SIZE, WIDE_TILE, WIDE_TOKENS
 from monokernel.runtime.backends.cuda.slots import Slots
 from monokernel.runtime.backends.interface import Capacity
@@ -28,38 +29,52 @@ def partials_bytes(plan: Plan, max_context: int) -> int:
     return MAX_ROWS * plan.config.n_heads * plan.splits(max_context) * plan.config.head_dim * 4
 
 
+def kv_bytes(plan: Plan, capacity: Capacity, pages: int | None = None) -> int:
+    """Of both pools, if the first had that many `pages`."""
+    sized = replace(capacity, pages=capacity.pages if pages is None else pages, window=plan.config.window)
+    return plan.kv_bytes(sized.pages, sized.window_pages)
+
+
 def working_bytes(plan: Plan, capacity: Capacity) -> int:
     """All but the weights and the KV pages."""
     rope = capacity.max_context * len(plan.rotations) * plan.config.head_dim * 4
-    page_table = capacity.slots * ceil_div(capacity.max_context, PAGE_SIZE) * 4
+    page_table = (1 + any(plan.windowed)) * capacity.slots * ceil_div(capacity.max_context, PAGE_SIZE) * 4
+    offsets = plan.config.n_layers * offsets_struct(plan).dtype.itemsize
     workspace = workspace_structs(plan)[1].dtype.itemsize
     slots = sum(Slots.sizes(capacity))
-    return workspace + partials_bytes(plan, capacity.max_context) + rope + page_table + slots + _HEADROOM
+    tables = rope + page_table + offsets
+    return workspace + partials_bytes(plan, capacity.max_context) + tables + slots + _HEADROOM
 
 
 def wide_buffers(plan: Plan, tokens: int) -> dict[str, int]:
     """The bytes of each part of the workspace for passes of up to `tokens`, under its name in the launch."""
     c = plan.config
-    queries = c.n_heads * c.head_dim
+    queries, chosen = c.n_heads * c.head_dim, plan.experts.k if plan.experts else 0
 
-    def records(cols: int) -> int:
-        return tokens // WIDE_TILE * ceil_div(cols, UNIT_COLS) * RECORD.dtype.itemsize
+    def records(cols: int, tiles: int = tokens // WIDE_TILE) -> int:
+        return tiles * ceil_div(cols, UNIT_COLS) * RECORD.dtype.itemsize
 
-    return {
+    routed = {
+        "grouping": grouping_struct(plan).dtype.itemsize,
+        "grouped": records(c.hidden, expert_tiles(plan, tokens)),
+    }
+    logits, outputs = WIDE_TILE * ceil_div(c.vocab, TILE) * TILE * 4, tokens * chosen * c.hidden * 4
+    return (routed if plan.experts else {}) | {
         "control": control_struct(plan).dtype.itemsize,
         "normed": records(c.hidden),
         "attended": records(queries),
-        "gated": records(c.ffn),
+        "gated": records(c.ffn, expert_tiles(plan, tokens)),
         "residual": tokens * c.hidden * 4,
         "squares": tokens * ceil_div(c.hidden, UNIT_COLS) * 16,
         "queries": tokens * queries * 2,
-        "scratch": max(WIDE_TILE * ceil_div(c.vocab, TILE) * TILE * 4, tokens * _PARTIALS_BYTES),
+        "scratch": max(logits, outputs, tokens * _PARTIALS_BYTES),
     }
 
 
 def wide_bytes(plan: Plan, tokens: int = WIDE_TOKENS) -> int:
     """With the table of the weights' places."""
-    rounds = (ceil_div(m.rows, TILE) * ceil_div(m.cols, UNIT_COLS * plan.tuning.warps) for m in plan.matrices)
+    cols = UNIT_COLS * plan.tuning.warps
+    rounds = (m.experts * ceil_div(m.rows, TILE) * ceil_div(m.cols, cols) for m in plan.matrices)
     return sum(wide_buffers(plan, tokens).values()) + 8 * (len(plan.matrices) + sum(rounds))
 
 
@@ -88,8 +103,12 @@ def fit(
     """
     working = working_bytes(plan, capacity)
     room = free - plan.weight_bytes - working
-    least = min(capacity.pages, ceil_div(capacity.max_context, PAGE_SIZE))
-    kv = least * plan.kv_page_bytes
+    kv = kv_bytes(plan, capacity, min(capacity.pages, ceil_div(capacity.max_context, PAGE_SIZE)))
+    asked = kv_bytes(plan, capacity)
+
+    def pages_within(size: int) -> int:
+        return bisect_right(range(capacity.pages), size, key=lambda less: kv_bytes(plan, capacity, less + 1))
+
     if room < max(kv, staging):  # The staging buffer is freed before the pages are allocated.
         fixed = plan.weight_bytes + staging + working_bytes(plan, replace(capacity, max_context=PAGE_SIZE))
         remedy = "a shorter context" if fixed <= free else "a smaller model"
@@ -99,16 +118,16 @@ def fit(
             f"{capacity.max_context:,}-token context and {(working + max(0, staging - kv)) / 2**20:,.0f} MiB "
             f"of working memory. Choose {remedy}, or free some GPU memory."
         )
-    if capacity.sizing == "exact" and (most := room // plan.kv_page_bytes) < capacity.pages:
+    if capacity.sizing == "exact" and (most := pages_within(room)) < capacity.pages:
         raise MonokernelError(
             f"A KV pool of {capacity.pages * PAGE_SIZE:,} tokens takes "
-            f"{capacity.pages * plan.kv_page_bytes / 2**20:,.0f} MiB, and the {card} has {room / 2**20:,.0f} "
+            f"{asked / 2**20:,.0f} MiB, and the {card} has {room / 2**20:,.0f} "
             f"MiB free beside this model. Lower kv_tokens (--kv-tokens) to {most * PAGE_SIZE:,} or less, or "
             "free some GPU memory."
         )
-    needed = capacity.pages * plan.kv_page_bytes if capacity.sizing == "exact" else kv
+    needed = asked if capacity.sizing == "exact" else kv
     if tokens := _wide_tokens(plan, capacity, room - needed, card):
         room -= wide_bytes(plan, tokens)
     if capacity.sizing == "leave room":
         room = max(kv, room - desktop_bytes(total))
-    return replace(capacity, pages=min(capacity.pages, room // plan.kv_page_bytes)), tokens
+    return replace(capacity, pages=pages_within(room)), tokens

@@ -17,14 +17,17 @@ _NOTHING_SHARED = np.zeros((), SHARING.dtype)
 
 
 class PageTable:
-    """But for the one copy in `send`, its work depends only on the pages that change and on the slots."""
+    """But for the one copy in `send`, its work depends only on the pages that change and on the slots.
 
-    def __init__(self, gpu: Gpu, slots: int, max_context: int, split: int) -> None:
+    If it is `windowed`, a row for each slot's window pages follows the slots' own.
+    """
+
+    def __init__(self, gpu: Gpu, slots: int, max_context: int, split: int, *, windowed: bool = False) -> None:
         self._split, self._split_pages = split, split // PAGE_SIZE
         self._limit = ceil_div(max_context, PAGE_SIZE)
         #: The kernel loads a split's entries together.
         self.width = ceil_div(max_context, split) * self._split_pages
-        self._entries = np.zeros((slots, self.width), np.uint32)
+        self._entries = np.zeros(((1 + windowed) * slots, self.width), np.uint32)
         self._gpu, self.address = gpu, gpu.upload(self._entries)
         self._staged = gpu.allocate_mapped(self._entries.nbytes)[0]
         #: The ends of each run of entries that the GPU has not been sent.
@@ -49,6 +52,14 @@ class PageTable:
                 self._common[slot][other] = self._common[other][slot] = common
                 self._last = (None, _NOTHING_SHARED)
         self._any_shared = max(map(max, self._common)) >= self._split_pages
+
+    def map_window(self, slot: int, first: int, pages: Sequence[int]) -> None:
+        """`pages` are numbered within their own pool."""
+        if not (0 <= slot < len(self.mapped) and 0 <= first <= (end := first + len(pages)) <= self._limit):
+            raise ValueError(f"Slot {slot} has no room for the window pages {pages} from index {first}.")
+        row = len(self.mapped) + slot
+        self._unsent += row * self.width + first, row * self.width + end
+        self._entries[row, first:end] = pages
 
     def send(self) -> None:
         """Queues one copy of all that has changed, and does not wait for it.

@@ -26,12 +26,12 @@ def estimate_pace(plan: Plan, peak_bandwidth: float, hertz: float) -> Pace:
     c = plan.config
     byte = 1 / (_BANDWIDTH_SHARE * (peak_bandwidth or _ASSUMED_BANDWIDTH))
     fma = 1 / (_FMAS_PER_CYCLE * plan.blocks * (hertz or _ASSUMED_HERTZ))
-    products = MAX_ROWS * sum(m.rows * m.cols for m in plan.matrices)
+    products = MAX_ROWS * sum(m.used_by(MAX_ROWS) * m.rows * m.cols for m in plan.matrices)
     queries = c.n_layers * c.n_heads * c.head_dim
     return Pace(
-        step=max(plan.step_bytes * byte, products * fma) + c.n_layers * _LAYER_SECONDS,
+        step=max(plan.most_step_bytes(MAX_ROWS) * byte, products * fma) + c.n_layers * _LAYER_SECONDS,
         # q8 saves fewer seconds than bytes, and a prefix that is shared now may not be counted on.
-        position=replace(plan, kv_type="f16").kv_page_bytes / PAGE_SIZE * byte,
+        position=replace(plan, kv_type="f16").kv_bytes(1, 1) / PAGE_SIZE * byte,
         # A score and a weighted value, and each split's partial result, which is written and read.
         row_position=queries * (2 * fma + 8 / plan.tuning.split * byte),
     )
@@ -39,7 +39,7 @@ def estimate_pace(plan: Plan, peak_bandwidth: float, hertz: float) -> Pace:
 
 def position_share(plan: Plan) -> float:
     """What a position that a token attends to costs in a wide pass, in proportion to the token's products."""
-    weights = sum(m.rows * m.cols for m in plan.matrices[:-1]) / plan.config.n_layers
+    weights = sum(m.chosen * m.rows * m.cols for m in plan.matrices[:-1]) / plan.config.n_layers
     return 2 * plan.config.n_heads * plan.config.head_dim / weights / _ATTENTION_SHARE
 
 

@@ -6,7 +6,7 @@ verdict is then made again. A step of a large model can take 50 ms on a small ca
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from monokernel.jit.plan import Plan
 from monokernel.limits import MAX_ROWS, MAX_TOP_LOGPROBS, PAGE_SIZE
 from monokernel.runtime.backends.cuda.executor import Executor
-from monokernel.runtime.backends.interface import NON_FINITE, Capacity, Row, Sampling, Span
+from monokernel.runtime.backends.interface import NON_FINITE, Capacity, Device, Row, Sampling, Span
 
 #: A trial's numbers. They are NaN where the model's were not finite.
 Numbers = NDArray[np.float32]
@@ -31,6 +31,13 @@ _SAMPLINGS = (
 def capacity_for(plan: Plan) -> Capacity:
     """Pages 0 and 1 hold a prompt. Each of the two slots writes to one more."""
     return Capacity(2, _MANY * plan.tuning.split, 4, plan.kv_type)
+
+
+def map_alike(device: Device, slot: int, pages: Sequence[int]) -> None:
+    """Gives the slot these pages of each pool. It is for a device so small that its pools have one size."""
+    device.map_pages(slot, 0, pages)
+    if device.capacity.window:
+        device.map_pages(slot, 0, [device.capacity.pages + page for page in pages])
 
 
 def some_tokens(device: Executor, start: int, count: int) -> list[int]:
@@ -51,12 +58,12 @@ def _long_context(device: Executor, splits: int) -> int:
     count = splits * device.plan.tuning.split // PAGE_SIZE - 1
     shared = np.random.default_rng(0).integers(2, size=count).tolist()
     for slot in range(2):
-        device.map_pages(slot, 0, [*shared, 2 + slot])
+        map_alike(device, slot, [*shared, 2 + slot])
     return count * PAGE_SIZE
 
 
 def _prompt(device: Executor) -> Numbers:
-    device.map_pages(0, 0, [0, 1])
+    map_alike(device, 0, [0, 1])
     burst = device.prefill([Span(0, 0, some_tokens(device, 0, PAGE_SIZE))])
     while burst.read() is not None:
         pass

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 from numpy.typing import NDArray
 
 from monokernel.jit.compiler import compile_repack
 from monokernel.jit.formats import TYPE_NUMBERS, ceil_div
 from monokernel.jit.plan import Plan
-from monokernel.jit.structs import REPACK, TAPE_SPAN
+from monokernel.jit.structs import REPACK, TAPE_SPAN, offsets_struct
 from monokernel.jit.tape import Tapes
 from monokernel.loader.models.source import Vector
-from monokernel.loader.models.weights import Weights
+from monokernel.loader.models.weights import Matrix, Weights
 from monokernel.progress import progress
 from monokernel.runtime.backends.cuda.driver import Gpu
 
@@ -22,8 +24,16 @@ _SMALLEST_PEAK = int(np.float32(2.0**-60).view(np.uint32))
 
 def staging_bytes(weights: Weights, tapes: Tapes) -> int:
     """GPU memory that is needed only during the upload."""
-    sizes = [m.data.size for m in weights.matrices if m is not weights.embedding]
-    return max(sizes) + max(places.nbytes for places in tapes.places)
+    return max(_source(m).size for m in weights.matrices if m is not weights.embedding) + _places_bytes(tapes)
+
+
+def _source(matrix: Matrix) -> NDArray[np.uint8]:
+    """The bytes that go to the card for it."""
+    return matrix.data if matrix.stock is None else matrix.stock
+
+
+def _places_bytes(tapes: Tapes) -> int:
+    return max(places.nbytes * len(shifts) for places, shifts in zip(tapes.places, tapes.shifts, strict=True))
 
 
 def upload_weights(gpu: Gpu, weights: Weights, plan: Plan, tapes: Tapes, max_context: int) -> dict[str, int]:
@@ -38,6 +48,8 @@ def upload_weights(gpu: Gpu, weights: Weights, plan: Plan, tapes: Tapes, max_con
     addresses = {
         "tape": gpu.allocate(tapes.total_bytes),
         "spans": gpu.upload(spans),
+        "segments": gpu.upload(np.ascontiguousarray(tapes.segments)),
+        "offsets": gpu.upload(_offsets(weights, plan)),
         "matrices": gpu.upload(entries),
         "embedding": gpu.upload(weights.embedding.data),
         "norms": gpu.upload(_joined(norms)),
@@ -54,14 +66,18 @@ def _repack(gpu: Gpu, weights: Weights, plan: Plan, tapes: Tapes, addresses: dic
     cubin = compile_repack({m.type for m in plan.matrices}, plan.arch).cubin
     measure, repack = (gpu.load(cubin, name, _THREADS) for name in ("measure", "repack"))
     places = gpu.allocate(staging_bytes(weights, tapes))
-    staging = places + max(p.nbytes for p in tapes.places)
+    staging, staged = places + _places_bytes(tapes), None
     matrices = weights.matrices
+    # Those of one stock follow each other, and the rest keep the order of the file.
+    order = sorted(enumerate(matrices), key=lambda item: id(item[1].stock))
     with progress("Uploading weights", total=sum(m.data.size for m in matrices)) as advance:
-        for index, (matrix, unit_places) in enumerate(zip(matrices, tapes.places, strict=True)):
-            source = addresses["embedding"] if matrix is weights.embedding else staging
-            if source == staging:
-                gpu.write(staging, matrix.data)
-            gpu.write(places, unit_places)
+        for index, matrix in order:
+            source = addresses["embedding"]
+            if matrix is not weights.embedding:
+                if staged is not _source(matrix):
+                    gpu.write(staging, staged := _source(matrix))
+                source = staging + matrix.data.ctypes.data - _source(matrix).ctypes.data
+            gpu.write(places, unit_places := tapes.all_places(index))
             entry = addresses["matrices"] + 4 * index
             fields = (
                 source,
@@ -77,6 +93,23 @@ def _repack(gpu: Gpu, weights: Weights, plan: Plan, tapes: Tapes, addresses: dic
             repack.launch(ceil_div(unit_places.size, _THREADS // 32), job.ctypes.data)
             advance(matrix.data.size)
         gpu.free(places)
+
+
+def _offsets(weights: Weights, plan: Plan) -> NDArray[np.void]:
+    added = plan.layer.residual_scale
+    fields = {
+        "sinks": ("attn_sinks", math.log2(math.e)),
+        "output": ("attn_output.bias", added),
+        "router": ("ffn_gate_inp.bias", 1),
+        "gate": ("ffn_gate_exps.bias", 1),
+        "up": ("ffn_up_exps.bias", 1),
+        "down": ("ffn_down_exps.bias", added),
+    }
+    table = np.zeros(len(weights.layers), offsets_struct(plan).dtype)
+    for field, (role, factor) in fields.items():
+        for index, vector in enumerate(_vectors(weights, role)):
+            table[field][index] = vector * factor
+    return table
 
 
 def _joined(vectors: list[Vector]) -> Vector:

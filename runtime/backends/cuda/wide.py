@@ -77,7 +77,7 @@ class WideKernel:
         if not layers.start:
             # An id that comes round again can only cause a search for huge packets that finds none.
             arguments["pass"], arguments["rows"] = launch_id, rows
-            arguments["tile_sizes"] = cuts.tile_sizes(self._plan, ceil_div(rows, WIDE_TILE), self.forced)
+            arguments["tile_sizes"] = cuts.tile_sizes(self._plan, rows, self.forced)
         if not layers.start or work.dropped != self._last.dropped:
             self._describe_spans(work)
         stops_at_kv = layers.stop == self._plan.config.n_layers and not work.scored

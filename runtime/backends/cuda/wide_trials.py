@@ -49,10 +49,11 @@ def capacity_for(plan: Plan, wide: Wide | None = None) -> Capacity:
 def _spans(device: Executor) -> list[Span]:
     """The long prompt's context is the new one's page and one of zeros, over and over."""
     count = device.capacity.max_context // PAGE_SIZE - 2
-    device.map_pages(0, 0, [0])
-    device.map_pages(1, 0, [*np.random.default_rng(0).choice([0, _BLANK], count).tolist(), 1, 2])
-    for page in range(_BLANK):
-        device.copy_page(_BLANK, page)
+    trials.map_alike(device, 0, [0])
+    trials.map_alike(device, 1, [*np.random.default_rng(0).choice([0, _BLANK], count).tolist(), 1, 2])
+    for pool in range(0, device.capacity.pages + device.capacity.window_pages, device.capacity.pages):
+        for page in range(_BLANK):
+            device.copy_page(pool + _BLANK, pool + page)
     late = trials.some_tokens(device, 1, _LATE)
     return [Span(0, 0, trials.some_tokens(device, 0, _NEW)), Span(1, count * PAGE_SIZE, late)]
 
@@ -97,7 +98,7 @@ def _wide_logits(device: Executor, cut: Forced) -> NDArray[np.float32]:
 
 def time_both(device: Executor) -> Seconds:
     assert device.wide
-    device.map_pages(0, 0, [0, 1])
+    trials.map_alike(device, 0, [0, 1])
     prompt = Span(0, 0, trials.some_tokens(device, 0, WIDE_TILE))
     layers = range(min(_TIMED_LAYERS, device.plan.config.n_layers))
 

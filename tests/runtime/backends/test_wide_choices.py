@@ -14,8 +14,8 @@ def plan():
 
 
 def test_a_full_pass_takes_large_tiles_and_a_turn_those_that_fill_more_sms(plan):
-    assert cuts.tile_sizes(plan, 16)[:4] == [256] * 4
-    assert cuts.tile_sizes(plan, 2)[:4] == [128, 64, 256, 64]
+    assert cuts.tile_sizes(plan, 1024)[:4] == [256] * 4
+    assert cuts.tile_sizes(plan, 128)[:4] == [128, 64, 256, 64]
 
 
 def test_blocks_of_queries_come_longest_first(plan):

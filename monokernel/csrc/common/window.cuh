@@ -1,0 +1,24 @@
+// Sliding windows. A layer that has one keeps its KV in a second pool of pages, with page tables of its own.
+#pragma once
+#include "common/types.cuh"
+#include "config.cuh"
+
+namespace mk {
+
+INLINE bool has_window(u32 layer) { return kWindow && kWindowsBefore[layer + 1] != kWindowsBefore[layer]; }
+
+// How many positions a query sees, and the first of them.
+INLINE int reach_of(bool windowed) { return windowed ? kWindow : 1 << 30; }
+INLINE int oldest_seen(int position, bool windowed) { return windowed ? max(position + 1 - kWindow, 0) : 0; }
+
+// The layers' pages lie end to end.
+INLINE u32 pages_before(const Launch& launch, u32 layer) {
+  const u32 windows = kWindow ? kWindowsBefore[layer] : 0;
+  return (layer - windows) * launch.pages + windows * launch.window_pages;
+}
+
+INLINE u32 table_row(const Launch& launch, u32 slot, bool windowed) {
+  return windowed ? launch.window_table + slot : slot;
+}
+
+}  // namespace mk

@@ -1,0 +1,100 @@
+// The producers of a model with experts, whose stream of weights is known only as far as the next router.
+//
+// The stream is a sequence of *segments*, each padded to whole chunks. A layer has three: the block's tape up
+// to and with the router, its share of the roster's gate and up tiles, and its down tiles of each expert in
+// the roster. The producers wait for the roster, and then stream on into the next layer's tape with no pause.
+//
+// A segment is made of *runs* of one size. The tape's is one run; in the arena a run is one tile's units.
+#pragma once
+#include "common/block.cuh"
+#include "common/ptx.cuh"
+#include "common/shapes.cuh"
+#include "common/shared.cuh"
+#include "common/tile.cuh"
+#include "common/types.cuh"
+#include "common/warp.cuh"
+#include "config.cuh"
+#include "gemm/pipeline.cuh"
+
+namespace mk::gemm {
+
+// The roster's gate and up tiles are numbered through its experts, and dealt to the blocks in turn.
+struct RosterTile {
+  u32 expert, tile;
+
+  static INLINE u32 own_count() {
+    const u32 block = block_id();
+    return block < kExpertBlocks ? (routing().count * kFfnTiles + kExpertBlocks - 1 - block) / kExpertBlocks
+                                 : 0;
+  }
+  static INLINE RosterTile own(u32 nth) {
+    const u32 number = nth * kExpertBlocks + block_id();
+    return {routing().roster[number / kFfnTiles], number % kFfnTiles};
+  }
+};
+
+struct Runs {
+  enum Kind { kTape, kGateUp, kDown };
+  const u8* start;
+  u32 kind, bytes, count;
+
+  INLINE Runs(const Launch& launch, u32 segment)
+      : start(launch.tape + routing().segments[segment].start),
+        kind(segment % 3),
+        bytes(routing().segments[segment].bytes),
+        count(kind == kTape     ? 1
+              : kind == kGateUp ? RosterTile::own_count()
+                                : own_tile_count(kHidden / kTile) * routing().count) {}
+
+  // How many runs lie between `start` and this block's `nth`.
+  INLINE u32 number(u32 nth) const {
+    if (kind == kTape) return 0;
+    if (kind == kDown)
+      return routing().roster[nth % routing().count] * (kHidden / kTile) + own_tile(nth / routing().count);
+    const RosterTile own = RosterTile::own(nth);
+    return own.expert * kFfnTiles + own.tile;
+  }
+
+  // The chunk from byte `at` of the segment on, without its padding. Each lane looks up one run. A run is
+  // longer than a warp's load, so a chunk meets fewer than 32, and each load reaches at most one more.
+  INLINE void load(Chunk& chunk, u32 at) const {
+    const u32 first = at / bytes, numbers = number(min(first + lane_id(), count - 1));
+    u32 nth = 0, within = at - first * bytes + lane_id() * 16;
+#pragma unroll
+    for (uint4& held : chunk.held) {
+      if (within >= bytes) within -= bytes, ++nth;
+      const u32 run = __shfl_sync(kAllLanes, numbers, nth);
+      if (first + nth < count) held = load_streaming(start + u64(run) * bytes + within);
+      within += 512;
+    }
+  }
+};
+
+// The producer warps take the chunks in turn, as for a plain tape.
+INLINE void produce_routed_weights(const Launch& launch) {
+  const u32 producer = uniform_warp_id() - kWarps, segments = 3 * kLayers + (launch.kind != kPrefill);
+  const u32* consumed = &shared().pipeline.consumed[lane_id() % kWarps];
+  Chunk copy = {};
+  u32 position = producer * kChunkBytes, at = position, slot = producer % kRingChunks, layers = 0;
+#pragma unroll 1
+  for (u32 index = 0; index < segments * launch.steps; ++index) {
+    const u32 segment = index % segments;
+    if (segment % 3 == Runs::kGateUp)
+      idle_while(launch, 20, [&] { return load_acquire_shared(&routing().written) == layers; });
+    const Runs runs(launch, segment);
+    const u32 bytes = uniform(runs.count * runs.bytes);
+#pragma unroll 1
+    for (; at < bytes; at += kProducerWarps * kChunkBytes) {
+      runs.load(copy, at);
+      deliver(launch, copy, consumed, position, slot);
+      position += kProducerWarps * kChunkBytes, slot = (slot + kProducerWarps) % kRingChunks;
+    }
+    at -= (bytes + kChunkBytes - 1) / kChunkBytes * kChunkBytes;
+    if (runs.kind != Runs::kDown) continue;
+    __syncwarp();  // every lane has read the roster, before it is released
+    ++layers;
+    if (lane_id() == 0) store_release_shared(&routing().followed[producer], layers);
+  }
+}
+
+}  // namespace mk::gemm
