@@ -3,7 +3,7 @@
 import ctypes
 import math
 import threading
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 
@@ -48,6 +48,17 @@ def continuation(prompt, count):
     return tokens[len(prompt) :]
 
 
+@dataclass(frozen=True, slots=True)
+class Cramped(Capacity):
+    """Has so few window pages for each slot that short texts wear them out."""
+
+    for_a_slot: int = 0
+
+    @property
+    def window_pages(self):
+        return min(self.pages, self.slots * self.for_a_slot)
+
+
 class ChecksumDevice:
     """Stores tokens as its KV, and asserts every rule of the Device interface.
 
@@ -55,12 +66,14 @@ class ChecksumDevice:
     drafts guesses from its prediction, and leaves its wrong guesses in the KV. A mask or a ban
     moves a pick to the next token that is allowed. An extension's mappings take
     effect as late as they may. Until a pass's last layer its cells hold a mark that no other row can read.
+    With a `window` each cell is written to both pools, and a row must find them alike all through its window.
     """
 
     name = "cpu"
 
     def __init__(self, slots=4, max_context=128, pages=None, end_tokens=(), runs_ahead=False, **limits):
-        self.capacity = Capacity(slots, max_context, pages or slots * pages_for(max_context), **limits)
+        kind = Cramped if "for_a_slot" in limits else Capacity
+        self.capacity = kind(slots, max_context, pages or slots * pages_for(max_context), **limits)
         #: The rows and steps of each prefill and decode, and the kind and the rows of every launch.
         self.launches, self.kinds = [], []
         #: For each extension, how many steps its burst had read, and how many it added.
@@ -74,6 +87,7 @@ class ChecksumDevice:
         self._end_tokens = end_tokens
         self._runs_ahead = runs_ahead
         self._tables = [[] for _ in range(slots)]
+        self._window_tables = [{} for _ in range(slots)]
         #: For each (page, offset), its token and a hash of the whole sequence up to it.
         self._kv = {}
         self._histories, self._guides = {}, {}
@@ -91,13 +105,18 @@ class ChecksumDevice:
         self._map(slot, first, pages)
 
     def _map(self, slot, first, pages):
-        assert all(0 <= page < self.capacity.pages for page in pages)
-        assert first <= len(self._tables[slot])
         self.mappings += 1
-        self._tables[slot][first:] = pages
+        if all(0 <= page < self.capacity.pages for page in pages):
+            assert first <= len(self._tables[slot])
+            self._tables[slot][first:] = pages
+        else:
+            assert all(0 <= page - self.capacity.pages < self.capacity.window_pages for page in pages)
+            assert first >= 0 and first + len(pages) <= pages_for(self.capacity.max_context)
+            self._window_tables[slot].update(enumerate(pages, first))
 
     def copy_page(self, source, target):
         self._check_idle()
+        assert (source < self.capacity.pages) == (target < self.capacity.pages)
         self.copies += 1
         for offset in range(PAGE_SIZE):
             self._kv[target, offset] = self._kv.get((source, offset))
@@ -182,16 +201,15 @@ class ChecksumDevice:
                 scored += [None] * len(span.tokens)
                 continue
             sequence = self._sequence(span.slot, span.position)
+            self._check_window(span.slot, span.position)
             for row in span.rows():
-                cell = self._cell(row.slot, row.position)
-                if work.layers.start:
+                for cell in self._cells(row.slot, row.position) if work.layers.start else ():
                     assert self._kv[cell] == (row, work.layers.start), "the earlier layers' KV is gone"
                 if whole:
                     self._evaluate(row.slot, row.position, row.token)
                     scored.append(sequence := [*sequence, row.token])
                 else:
-                    self.before_write(*cell)
-                    self._kv[cell] = row, work.layers.stop
+                    self._write(row.slot, row.position, (row, work.layers.stop))
         self._slice, self._scored = work, scored if whole and work.scored else []
         yield [], None
 
@@ -232,6 +250,25 @@ class ChecksumDevice:
         assert position < self.capacity.max_context
         return self._tables[slot][position // PAGE_SIZE], position % PAGE_SIZE
 
+    def _cells(self, slot, position):
+        """One in each pool."""
+        cells = [self._cell(slot, position)]
+        if self.capacity.window:
+            assert position // PAGE_SIZE in self._window_tables[slot], "this window page was never mapped"
+            cells.append((self._window_tables[slot][position // PAGE_SIZE], position % PAGE_SIZE))
+        return cells
+
+    def _write(self, slot, position, value):
+        for cell in self._cells(slot, position):
+            self.before_write(*cell)
+            self._kv[cell] = value
+
+    def _check_window(self, slot, position):
+        """What a row there reads of earlier positions."""
+        for earlier in range(max(position - self.capacity.window + 1, 0), position):
+            cell, window_cell = self._cells(slot, earlier)
+            assert self._kv.get(window_cell) == self._kv[cell], "this window page is stale, or was reused"
+
     def _sequence(self, slot, length):
         """The slot's first tokens, each of which must have been evaluated after just those before it."""
         tokens, link = [], 0
@@ -244,9 +281,8 @@ class ChecksumDevice:
 
     def _evaluate(self, slot, position, token):
         self.rows_run += 1
-        self.before_write(*self._cell(slot, position))
         link = self._kv[self._cell(slot, position - 1)][1] if position else 0
-        self._kv[self._cell(slot, position)] = token, hash((link, token))
+        self._write(slot, position, (token, hash((link, token))))
 
     def _step(self, rows, wanted=lambda row: True):
         self.before_step()
@@ -256,6 +292,8 @@ class ChecksumDevice:
             if any(earlier.slot == row.slot for earlier in rows[:index]):
                 assert rows[index - 1] == Row(row.slot, row.position - 1, rows[index - 1].token)
             self._evaluate(row.slot, row.position, row.token)
+        for row in {row.slot: row for row in reversed(rows)}.values():
+            self._check_window(row.slot, row.position)
         return [self.pick(self._sequence(row.slot, row.position + 1)) for row in rows if wanted(row)]
 
     def _room(self, row):

@@ -2,14 +2,17 @@ import gguf
 import numpy as np
 import pytest
 from scipy.linalg import hadamard
+from scipy.special import expit, softmax
 
 from monokernel.limits import MAX_ROWS
 from monokernel.loader.model import DEFAULT_MODEL, load_model
+from monokernel.loader.models.layers import Experts
 from monokernel.runtime.backends.interface import Capacity, Row, Sampling, Span
 from monokernel.runtime.backends.reference.device import ReferenceDevice
 from monokernel.runtime.backends.reference.forward import _dequantize, _hadamard, _round_to_q8
 from tests.loader.oracles import on_hub
 from tests.models import tiny_gguf
+from tests.runtime.windowed import WINDOW, windowed_weights
 
 IDS = np.random.default_rng(0).integers(331, size=70).tolist()
 ARCHITECTURES = ["llama", "qwen2", "qwen3"]
@@ -19,6 +22,8 @@ def device_for(weights, kv_type="f16", **options):
     device = ReferenceDevice(weights, Capacity(slots=2, max_context=96, pages=6, kv_type=kv_type), **options)
     device.map_pages(0, 0, [4, 0, 2])
     device.map_pages(1, 0, [1, 5, 3])
+    if device.capacity.window:
+        device.map_pages(0, 0, [7, 11, 6])
     return device
 
 
@@ -33,6 +38,26 @@ def worst_error(ours, theirs):
 
 def dense(matrix):
     return gguf.dequantize(matrix.data, gguf.GGMLQuantizationType[matrix.type])
+
+
+def textbook_experts(layer, experts, h):
+    """For one token."""
+
+    def linear(role, expert, x):
+        matrix = np.split(dense(layer.matrices[role]), experts.count)[expert]
+        bias = layer.vectors.get(f"{role}.bias", np.zeros(experts.count))
+        return matrix @ x + np.split(bias, experts.count)[expert]
+
+    scores = np.concatenate([linear("ffn_gate_inp", expert, h) for expert in range(experts.count)])
+    best, total = sorted(range(experts.count), key=lambda expert: -scores[expert])[: experts.k], 0
+    for expert, share in zip(best, softmax(scores[best]), strict=True):
+        gate, up = linear("ffn_gate_exps", expert, h), linear("ffn_up_exps", expert, h)
+        inner = gate * expit(gate) * up
+        if clamp := experts.clamp:
+            gate, up = np.clip(gate, None, clamp.limit), np.clip(up, -clamp.limit, clamp.limit)
+            inner = gate * expit(clamp.slope * gate) * (up + 1)
+        total += share * linear("ffn_down_exps", expert, inner)
+    return total
 
 
 def textbook_logits(weights, ids):
@@ -51,7 +76,7 @@ def textbook_logits(weights, ids):
         return (real + 1j * imaginary) * np.exp(1j * np.outer(range(len(ids)), c.rope_frequencies))
 
     x = dense(weights.embedding)[ids].astype(np.float64)
-    for layer in weights.layers:
+    for layer, described in zip(weights.layers, c.layers, strict=True):
         h, outputs = norm(x, layer.vectors["attn_norm"]), []
         keys, values = (
             heads(h, layer.matrices["attn_k"], layer.vectors.get("attn_k.bias")),
@@ -64,9 +89,16 @@ def textbook_logits(weights, ids):
                 @ rotated(keys[group], layer.vectors.get("attn_k_norm")).conj().T
             ).real
             attention = np.tril(np.exp(scores / np.sqrt(c.head_dim)))
-            outputs.append(attention / attention.sum(1, keepdims=True) @ values[group])
+            if described.mixer.window:
+                attention = np.triu(attention, 1 - described.mixer.window)
+            sink = np.exp(layer.vectors["attn_sinks"][index]) if described.mixer.sinks else 0
+            outputs.append(attention / (attention.sum(1, keepdims=True) + sink) @ values[group])
         x = x + np.hstack(outputs) @ dense(layer.matrices["attn_output"]).T
+        x = x + layer.vectors.get("attn_output.bias", 0)
         h = norm(x, layer.vectors["ffn_norm"])
+        if isinstance(described.feed_forward, Experts):
+            x = x + [textbook_experts(layer, described.feed_forward, token) for token in h]
+            continue
         gate = h @ dense(layer.matrices["ffn_gate"]).T
         x = (
             x
@@ -87,6 +119,24 @@ def test_logits_match_the_textbook_across_scattered_pages(tmp_path, architecture
     expected = textbook_logits(weights, IDS)
     assert worst_error(logits_of(device_for(weights, float32_kv=True), IDS, chunk=7), expected) < 2e-5
     assert 2e-5 < worst_error(logits_of(device_for(weights), IDS), expected) < 5e-3
+
+
+@pytest.mark.parametrize("kind", ["alternate", "all", "experts", "plain experts"])
+def test_windows_sinks_and_experts_match_the_textbook(kind):
+    weights = windowed_weights(kind)
+    expected = textbook_logits(weights, IDS)
+    assert worst_error(logits_of(device_for(weights, float32_kv=True), IDS, chunk=7), expected) < 2e-5
+
+
+def test_a_row_needs_the_window_pages_of_its_window_and_no_others():
+    weights, row = windowed_weights("alternate"), Row(0, 31 + WINDOW, 5)
+    device = device_for(weights)
+    expected = logits_of(device, [*IDS, 3, row.token])
+    device.map_pages(0, 0, [8])  # The row's window begins with the next page.
+    np.testing.assert_array_equal(device.score([row]), expected[-1:])
+    assert worst_error(device.score([Row(0, row.position - 1, 3)]), expected[-2:-1]) > 1e-3
+    with pytest.raises(ValueError, match="Slot 1 lacks a window page for position 0"):
+        device.score([Row(1, 0, 5)])
 
 
 @pytest.mark.parametrize(

@@ -3,13 +3,22 @@
 from collections import Counter
 from unittest.mock import patch
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 
 from monokernel.limits import MAX_SLOTS, PAGE_SIZE
+from monokernel.runtime.scheduler.pages import pages_for
 from monokernel.runtime.scheduler.runner import Runner
-from tests.runtime.fakes import PATHS, ChecksumDevice, Picks, Rules, continuation, reply_to, said
+from tests.runtime.fakes import PATHS, WIDE, ChecksumDevice, Picks, Rules, continuation, reply_to, said
 
 CONTEXT = 4 * PAGE_SIZE
 END_TOKENS = (13, 113, 213)
@@ -22,6 +31,10 @@ class Traffic(RuleBasedStateMachine):
     The device itself checks that whatever a row reads was evaluated for that very sequence.
     """
 
+    context = CONTEXT
+    #: Every length in a prompt is multiplied by this.
+    scale = 1
+
     @initialize(
         slots=st.sampled_from([3, 1, MAX_SLOTS]),
         pages=st.sampled_from([6, 4, 9, 40]),
@@ -31,19 +44,22 @@ class Traffic(RuleBasedStateMachine):
         path=st.sampled_from(["auto", "steps", "wide"]),
     )
     def start(self, slots, pages, burst, runs_ahead, limits, path):
+        self.open(burst, slots, pages, runs_ahead=runs_ahead, **limits, **PATHS[path])
+
+    def open(self, burst, slots, pages, **limits):
         patch("monokernel.runtime.constraints.constraint._POOLED_MASKS", 99).start()  # For real matchers.
-        self.device = ChecksumDevice(slots, CONTEXT, pages, runs_ahead=runs_ahead, **limits, **PATHS[path])
+        self.device = ChecksumDevice(slots, self.context, pages, **limits)
         self.device.before_write = self.check_write
         self.runner = Runner(self.device, burst)
         self.scheduler = self.runner._scheduler
-        self.sequences = [list(range(100))]
+        self.sequences = [[index % 200 for index in range(100 * self.scale)]]
         self.expected = {}
         #: A slice cannot be stopped. These are the pages that were left during one, with its number.
         self.left = set()
 
     def prompt(self, source, cut, novel):
-        start = self.sequences[source % len(self.sequences)][:cut]
-        return [*start, *[len(self.sequences) % 200] * novel][: CONTEXT - 2] or [0]
+        start = self.sequences[source % len(self.sequences)][: cut * self.scale]
+        return [*start, *[len(self.sequences) % 200] * novel * self.scale][: self.context - 2] or [0]
 
     def submit(self, job, expected):
         self.sequences.append(job.tokens)
@@ -62,7 +78,7 @@ class Traffic(RuleBasedStateMachine):
     def generate(self, source, cut, novel, more, kind, n):
         for _ in range(n):
             prompt = self.prompt(source, cut, novel)
-            expected = continuation(prompt, min(more, CONTEXT - len(prompt)))
+            expected = continuation(prompt, min(more, self.context - len(prompt)))
             how = {"repeat_penalty": 1.5} if "penalty" in kind else {}
             if "guided" in kind:
                 how["rules"] = Rules([range(cut % 3, 3), range(5, 6 + novel), range(50, 60)], 55 + cut % 9)
@@ -74,14 +90,14 @@ class Traffic(RuleBasedStateMachine):
             if kind in ("ends", "drafts"):
                 how["end_tokens"] = END_TOKENS
                 expected = expected[: next((i for i, t in enumerate(expected) if t in END_TOKENS), None)]
-            self.submit(reply_to(prompt, more, **how), expected)
+            self.submit(reply_to(prompt, more, max_context=self.context, **how), expected)
 
     @rule(
         source=st.integers(-3, 3), cut=cuts, novel=st.sampled_from([0, 40]), start=cuts, eager=st.booleans()
     )
     def score(self, source, cut, novel, start, eager):
         tokens = self.prompt(source, cut, novel)
-        job = Picks(tokens, min(start, len(tokens) - 1), eager)
+        job = Picks(tokens, min(start * self.scale, len(tokens) - 1), eager)
         self.submit(job, job.expected)
 
     @precondition(lambda self: self.expected)
@@ -141,7 +157,7 @@ class Traffic(RuleBasedStateMachine):
         """Progress: the oldest request ends within the turns that its own tokens could take."""
         while self.expected:
             oldest = next(iter(self.expected))
-            for _ in range(CONTEXT):
+            for _ in range(self.context):
                 if oldest in self.expected:
                     self.run(4)
             assert oldest.done, "starved"
@@ -156,5 +172,64 @@ class Traffic(RuleBasedStateMachine):
             patch.stopall()
 
 
+class WindowedTraffic(Traffic):
+    """The same over several windows, with no window page to spare."""
+
+    context, scale = 3 * CONTEXT, 3
+
+    @initialize(
+        slots=st.sampled_from([2, 1, 3]),
+        pages=st.sampled_from([60, 12, 20]),
+        window=st.sampled_from([40, 1, 32, 33, 70]),
+        # A burst, and the most positions that it or its extension takes in steps of 5 or drafts of 7.
+        burst=st.sampled_from([(4, 48), (1, 23), (8, 96)]),
+        runs_ahead=st.booleans(),
+        path=st.sampled_from(["auto", "steps", "wide"]),
+    )
+    def start(self, slots, pages, window, burst, runs_ahead, path):
+        self.most = pages_for(window + (burst[1] if path == "steps" else WIDE.tokens)) + 2
+        limits = {"window": window, "for_a_slot": self.most, "prefill_chunk": 5, **PATHS[path]}
+        self.open(burst[0], slots, pages, runs_ahead=runs_ahead, **limits)
+
+    def check_write(self, page, offset):
+        owners = [own for own, each in self.scheduler.windows._window_of.items() if each.number == page]
+        if page < self.device.capacity.pages:
+            super().check_write(page, offset)
+        elif owners:
+            super().check_write(*owners, offset)
+        else:
+            assert self.left and self.device.kinds[-1][0] == "slice", "a free window page was written"
+
+    @invariant()
+    def no_page_or_slot_is_leaked(self):
+        super().no_page_or_slot_is_leaked()
+        cache, running, capacity = self.scheduler.windows, self.scheduler.running, self.device.capacity
+        held = Counter(job.pages[index] for job in running for index in job.window)
+        assert {page: each.holders for page, each in cache._window_of.items() if each.holders} == held
+        assert all(len(job.window) <= self.most for job in running)
+        idle = cache._window_of.keys() - held.keys()
+        assert sorted(page for passed in cache._passed for page in passed) == sorted(idle)
+        assert all(map(cache.pool.references, idle))
+        numbers = sorted([*cache._unused, *(each.number for each in cache._window_of.values())])
+        assert numbers == [capacity.pages + index for index in range(capacity.window_pages)]
+        stats = self.runner.stats()
+        assert (stats.window_pages_used, stats.window_pages_cached) == (len(held), len(idle))
+
+    @invariant()
+    def the_cache_says_what_the_device_holds(self):
+        super().the_cache_says_what_the_device_holds()
+        cache, kv = self.scheduler.windows, self.device._kv
+        for page in cache._entries.keys() & cache._window_of.keys():
+            for offset in range(len(cache._entries[page].tokens)):
+                assert kv[cache._window_of[page].number, offset] == kv[page, offset]
+
+
 TestTraffic = Traffic.TestCase
 TestTraffic.settings = settings(stateful_step_count=20)
+TestWindowedTraffic = WindowedTraffic.TestCase
+TestWindowedTraffic.settings = settings(stateful_step_count=20, max_examples=12)
+
+
+@pytest.mark.slow
+def test_much_more_windowed_traffic():
+    run_state_machine_as_test(WindowedTraffic, settings=settings(stateful_step_count=30, max_examples=200))
