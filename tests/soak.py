@@ -116,7 +116,8 @@ def soak(name: str, device: str, seed: int, *, seconds: float = 0, tokens: int =
             totals = sum(pool.map(act, [engine] * USERS, draws), totals)
             while engine.replies:
                 totals["tokens"] += compare(alone, *engine.replies.pop())
-            if (stats := engine.stats()).pages_used or stats.running or stats.waiting or stats.fault:
+            stats = engine.stats()
+            if stats.pages_used or stats.window_pages_used or stats.running or stats.waiting or stats.fault:
                 raise MonokernelError(f"The idle engine is not clean: {stats}.")
             totals["rounds"] += 1
     return totals

@@ -12,13 +12,16 @@ from monokernel.runtime.scheduler.pages import pages_for
 from monokernel.runtime.scheduler.prefixes import ROOT, Match, PrefixCache, closest
 from monokernel.runtime.scheduler.request import Request
 
+#: Past this share of the pool, old landmarks go before prompts, or they would leave a new prompt no room.
+_MOST_LANDMARKS = 0.75
+
 
 class _Worth(IntEnum):
     """What an idle window page is part of. The least are evicted first."""
 
     REPLY = 0
     PROMPT = 1
-    #: The window before the end of a prompt or a reply, or before a match or a branch.
+    #: The window before the end of a prompt or a reply, or before a branch.
     LANDMARK = 2
 
 
@@ -76,7 +79,7 @@ class WindowedCache(PrefixCache):
         if index > self._first(length - PAGE_SIZE) and pages[index - 1] in self._window_of:
             index -= 1
         request.window = range(index, len(pages))
-        request.landmarks += length, branch, min(request.reusable, request.prompt_tokens)
+        request.landmarks += branch, min(request.reusable, request.prompt_tokens)
         for page in pages[index:]:
             self._add_holders(page, 1)
         return Match(length, pages, rest), self._window_of[rest.page].number if rest else -1
@@ -138,7 +141,9 @@ class WindowedCache(PrefixCache):
 
     def _allocate(self, page: int) -> int:
         if not self._unused:
-            self._drop(next(page for passed in self._passed for page in passed))
+            replies, prompts, landmarks = self._passed
+            crowded = len(landmarks) > _MOST_LANDMARKS * self.window_pages
+            self._drop(next(iter(replies or (prompts if prompts and not crowded else landmarks))))
         number, _ = self._unused.popitem()
         self._window_of[page] = _WindowPage(number, holders=1)
         return number

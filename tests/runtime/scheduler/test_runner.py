@@ -189,8 +189,15 @@ def test_scoring_shares_the_device_with_a_reply_in_progress():
     assert said(job) == continuation([5], 50)
 
 
-@pytest.mark.parametrize("path", ["steps", pytest.param("auto", marks=pytest.mark.slow)])
-def test_ctrl_c_at_any_line_cancels_cleanly_and_never_corrupts_a_bystander(path):
+@pytest.mark.parametrize(
+    ("path", "window"),
+    [
+        ("steps", 0),
+        pytest.param("auto", 0, marks=pytest.mark.slow),
+        pytest.param("auto", 8, marks=pytest.mark.slow),
+    ],
+)
+def test_ctrl_c_at_any_line_cancels_cleanly_and_never_corrupts_a_bystander(path, window):
     def interrupt_at(line):
         seen = 0
 
@@ -207,7 +214,7 @@ def test_ctrl_c_at_any_line_cancels_cleanly_and_never_corrupts_a_bystander(path)
         return trace
 
     for line in range(1, 10_000):
-        device = ChecksumDevice(slots=2, **PATHS[path])
+        device = ChecksumDevice(slots=2, window=window, **PATHS[path])
         waited, bystander = reply_to(range(3), 4), reply_to(range(18), 6)
         runner, previous = running(device, waited, bystander, burst=2), sys.gettrace()
         sys.settrace(interrupt_at(line))

@@ -34,9 +34,9 @@ def opened(slots=1, path="steps", **limits):
     return device, Runner(device, MAX_BURST)
 
 
-def cramped():
+def cramped(slots=1):
     """Short launches, and so a pool that a few hundred tokens wear out: 8 pages to run in, and 18 more."""
-    device = ChecksumDevice(1, CONTEXT, window=WINDOW, for_a_slot=26)
+    device = ChecksumDevice(slots, CONTEXT, window=WINDOW, for_a_slot=26)
     return device, Runner(device, 4)
 
 
@@ -74,7 +74,7 @@ def test_a_long_prompt_takes_whole_launches_in_a_few_pages_and_its_next_turn_onl
 
 @pytest.mark.parametrize("runs_ahead", [False, True])
 def test_one_burst_of_drafts_goes_on_past_the_whole_pool(runs_ahead):
-    device, runner = opened(runs_ahead=runs_ahead, for_a_slot=MOST_HELD)
+    device, runner = opened(runs_ahead=runs_ahead, prefill_chunk=1, for_a_slot=MOST_HELD)
     device.pick, held = lambda sequence: len(sequence) % 200, watch(device, runner)
     expected = [position % 200 for position in range(1, 1501)]
     runner.submit(job := ask([0], 1500, prediction=expected))
@@ -92,6 +92,14 @@ def test_ten_users_prefill_their_system_prompt_once(slots, together):
     assert device.rows_run == 3000 + 10 * 62
 
 
+def test_the_ends_of_old_turns_leave_room_for_a_new_prompt():
+    runner = Runner(ChecksumDevice(1, CONTEXT, window=WINDOW, for_a_slot=80), 4)
+    for seed in range(20):
+        finish(runner, ask(text(4 * PAGE_SIZE, seed + 1), 1))
+    finish(runner, ask(text(600), 1))
+    assert finish(runner, ask([*text(200), 201])) == [200]
+
+
 def test_a_branch_is_kept_for_the_next_in_line_however_long_the_rest():
     _, runner = cramped()
     jobs = [ask([*text(300), 200 + user, *text(900, user)]) for user in range(3)]
@@ -104,11 +112,57 @@ def test_a_branch_that_nobody_foresaw_is_prefilled_twice_and_then_kept():
     assert [finish(runner, job)[0] for job in jobs] == [0, 0, 300, 300]
 
 
-def test_the_end_of_a_turn_outlasts_the_middle_of_a_long_text():
+@pytest.mark.parametrize("early", [0, 31])
+def test_the_end_of_a_reply_outlasts_the_middle_of_a_long_text(early):
     _, runner = cramped()
-    finish(runner, turn := ask(text(200), 10))
-    finish(runner, ask(text(2000, 1)))
-    assert finish(runner, ask([*turn.tokens, 1])) == [209]
+    finish(runner, turn := ask(text(20), 243))
+    finish(runner, ask(text(1000, 1)))
+    assert finish(runner, ask([*turn.tokens[: 262 - early], 201])) == [262 - early]
+
+
+@pytest.mark.parametrize(("length", "cached"), [(287, 287), (286, 0)])
+def test_a_match_needs_all_that_its_next_row_sees_and_no_more(length, cached):
+    _, runner = cramped()
+    finish(runner, ask(text(321), 1))
+    finish(runner, ask(text(1000, 1)))  # It leaves the positions from 160 on, and row 287 sees those.
+    assert finish(runner, ask([*text(length), 201])) == [cached]
+
+
+def test_a_prefix_that_is_in_use_keeps_the_page_before_its_window():
+    _, runner = cramped()
+    for user in range(6):
+        finish(runner, ask([*text(320), 200 + user, *text(200, user)]))
+    assert finish(runner, ask([*text(300), 210])) == [300]
+
+
+def test_the_end_of_a_turn_stays_one_when_another_request_runs_through_it():
+    _, runner = cramped()
+    finish(runner, ask(text(201), 1))
+    runner.submit(job := Picks(text(400), 0))
+    runner.wait(job)
+    finish(runner, ask(text(1000, 1)))
+    assert finish(runner, ask([*text(200), 201])) == [200]
+
+
+def test_a_text_shorter_than_the_window_is_evicted_from_its_end():
+    runner = Runner(ChecksumDevice(1, CONTEXT, window=512, for_a_slot=20), 4)
+    finish(runner, ask(text(13 * PAGE_SIZE), 1))
+    finish(runner, ask(text(10 * PAGE_SIZE - 1, 1), 1))
+    assert finish(runner, ask(text(13 * PAGE_SIZE), 1)) == [10 * PAGE_SIZE]
+
+
+def test_a_next_turn_copies_nothing_though_it_evicts():
+    device = ChecksumDevice(1, 256, window=WINDOW)
+    runner = Runner(device, MAX_BURST)
+    finish(runner, ask(text(100, 1), 1), ask(text(100), 1))
+    assert (finish(runner, ask(text(200), 1)), device.copies) == ([100], 0)
+
+
+def test_replies_that_turn_out_alike_share_their_window_pages():
+    _, runner = cramped(2)
+    finish(runner, ask(text(20), 400), ask(text(20), 400))
+    stats = runner.stats()
+    assert stats.window_pages_cached == stats.pages_cached == 419 // PAGE_SIZE + 2
 
 
 @pytest.mark.parametrize("early", [0, 31])
@@ -130,7 +184,7 @@ def test_a_match_without_its_window_falls_back_to_the_last_that_has_one_and_is_t
 def test_scoring_resumes_from_where_it_last_began():
     device, runner = cramped()
     held = watch(device, runner)
-    for job in (jobs := [Picks(text(400) + text(700, seed), 400) for seed in (1, 2)]):
+    for job in (jobs := [Picks(text(400) + text(300, seed), 400) for seed in (1, 2)]):
         runner.submit(job)
         runner.wait(job)
     assert all(job.right() for job in jobs) and [job.cached_tokens for job in jobs] == [0, 400]
