@@ -39,8 +39,8 @@ MODELS = {
         Shape("gpt-oss", hidden=64, ffn=2336, n_heads=4, n_kv_heads=1, experts=6, chosen=2, window=40),
         {"*": "Q4_0", "ffn_gate_inp": "F32"} | {f"ffn_{x}_exps": "MXFP4" for x in ("gate", "up", "down")},
     ),
-    # More experts than lanes, centred types that differ between the layers, an odd last layer, and so few gate
-    # tiles for one row that some blocks of a large card have none.
+    # More experts than lanes, centred types that differ between the layers, an odd last layer, and so few
+    # gate tiles for one row that some blocks of a large card have none.
     "qwen3moe": (
         Shape("qwen3moe", n_layers=3, ffn=256, experts=40, chosen=3),
         {"*": "Q4_K", "ffn_gate_inp": "F32", "blk.1.ffn_down_exps": "Q6_K", "blk.2.ffn_up_exps": "Q4_0"},

@@ -79,8 +79,9 @@ struct Attention {
       f16x2 weights[kWarpTiles][2][2];
 #pragma unroll
       for (int high = 0; high < 2; ++high) {
-        const float maximum = softmax.maxima[query_tile][high] =
-            maximum_of(16 * query_tile + 8 * high + lane_id() / 4);
+        const u32 query = 16 * query_tile + 8 * high + lane_id() / 4;
+        const float maximum = softmax.maxima[query_tile][high] = maximum_of(query);
+        if (kParksMaxima && thread_id() < 32 && lane_id() % 4 == 0) parked_maximum(query) = maximum;
 #pragma unroll
         for (int i = 0; i < 2 * kWarpTiles; ++i) {
           const float* scores = softmax.scores[i / 2][query_tile][i % 2] + 2 * high;
@@ -162,6 +163,10 @@ struct Attention {
     });
   }
 
+  static INLINE float& parked_maximum(u32 query) {
+    return shared().attention.maxima[query][kParksMaxima * kSplitTiles];
+  }
+
   static INLINE float maximum_of(u32 query) {
     const auto* all = reinterpret_cast<const float4*>(shared().attention.maxima[query]);
     const auto highest = [](float4 v) { return fmaxf(fmaxf(v.x, v.y), fmaxf(v.z, v.w)); };
@@ -198,7 +203,9 @@ struct Attention {
               partial_packet(launch, row, kv_head * kQueryGroup + query % kQueryGroup,
                              u32(item.start) / kSplit, 4 * dim_tile + lane_id() % 4),
               {pair(2 * high), pair(2 * high + 1),
-               __float_as_uint(softmax.maxima[query_tile][high] + fast_log2(weight)), layer_tag(layer)});
+               __float_as_uint((kParksMaxima ? parked_maximum(query) : softmax.maxima[query_tile][high]) +
+                               fast_log2(weight)),
+               layer_tag(layer)});
       }
     });
   }

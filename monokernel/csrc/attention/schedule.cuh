@@ -101,8 +101,9 @@ INLINE SplitRange describe_range(const Launch& launch, u32 starters, bool window
 
 // The last warps write the block's schedules, while the first ones embed. A block barrier must follow.
 INLINE void plan_attention(const Launch& launch) {
-  const bool windowed = kWindow && uniform_warp_id() == kWarps - 2;
-  if (!windowed && uniform_warp_id() != kWarps - 1) return;
+  const int warp = uniform_warp_id();
+  if (kWindow ? warp < kWarps - 2 : warp != kWarps - 1) return;
+  const bool windowed = kWindow && warp == kWarps - 2;
   const Step& step = shared().step;
   Schedule& schedule = shared().schedules[windowed];
   const HeadBlocks blocks;

@@ -66,9 +66,12 @@ struct Schedule {
   u8 tasks[kRows * (kQueryGroup + 2)];  // the head vectors that it needs, as row << 4 | vector
 };
 
+// With more than four queries for a row, their maxima over a whole split wait here and not in registers.
+constexpr bool kParksMaxima = kQueryGroup > 4;
+
 struct AttentionScratch {
   uint4 queries[kQueryTiles][kHeadMmas][32], weights[kQueryTiles][kSplitTiles][32];
-  float maxima[16 * kQueryTiles][kSplitTiles];
+  float maxima[16 * kQueryTiles][kSplitTiles + 4 * kParksMaxima];
   f16x2 newest[kRows][2][kHeadPairs];  // each row's key and value
 };
 

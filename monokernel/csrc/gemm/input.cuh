@@ -146,17 +146,21 @@ struct InputFragments {
     settle(stale);
   }
 
-  // Takes one row, of which each lane has one packet of each unit. It passes through the memory of this
+  // Takes one row, of which each lane makes one packet of each unit. It passes through the memory of this
   // warp's sums.
-  INLINE void spread(const uint4 (&packets)[Units]) {
+  template <class PacketOf>
+  INLINE void spread(PacketOf packet_of) {
     constexpr int kRoom = min_of(Units, kPassTiles);
-    uint4* const scratch = reinterpret_cast<uint4*>(&shared().warp[warp_id()]) + lane_id();
+    uint4* scratch;
     u32 messages = 0;
 #pragma unroll
     for (int first = 0; first < Units; first += kRoom) {
-#pragma unroll
-      for (int u = first; u < min_of(Units, first + kRoom); ++u)
-        scratch[(u - first) * 32] = packets[u], messages |= message_of(packets[u]);
+#pragma unroll 1
+      for (int u = first; u < min_of(Units, first + kRoom); ++u) {
+        const uint4 packet = packet_of(u);
+        scratch = reinterpret_cast<uint4*>(&shared().warp[warp_id()]) + lane_id();
+        scratch[(u - first) * 32] = packet, messages |= message_of(packet);
+      }
       __syncwarp();  // before lanes 0 to 3, which hold the row, read them
 #pragma unroll
       for (int i = first * kGroups; i < min_of(Units, first + kRoom) * kGroups; ++i)

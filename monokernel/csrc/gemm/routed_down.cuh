@@ -65,8 +65,10 @@ INLINE void receive_items(InputFragments<kHeldItems>& fragments, const Launch& l
   const auto first_packet = [&](int u, int c) { return launch.workspace->gated + slice.packets[u][c]; };
   SpinLimit<kWaitActivations> spin{launch};
   // As for any input, several rows first watch one packet each.
-  if (kTagged && shared().step.rows >= 2 && first < kWarps && slice.live(0, 0))
-    while ((message_of(load_relaxed(first_packet(0, 0))) ^ phase) & kPhaseBit) spin.tick();
+  if (kTagged && shared().step.rows >= 2 && first < kWarps)
+    while (__any_sync(kAllLanes,
+                      slice.live(0, 0) && (message_of(load_relaxed(first_packet(0, 0))) ^ phase) & kPhaseBit))
+      spin.tick();
   fragments.poll(spin, slice, phase, first_packet);
 }
 

@@ -115,14 +115,11 @@ template <int Units>
 INLINE void receive(gemm::InputFragments<Units>& fragments, const Launch& launch, const Attended& input,
                     int first) {
   if (!attention::merges_late()) return fragments.receive(launch, input, first);
-  uint4 packets[Units];
-#pragma unroll
-  for (int u = 0; u < Units; ++u) {
+  fragments.spread([&](int u) {
     const u32 dim = (first + u * kWarps) * kUnitCols + 8 * lane_id();
     const uint4 packet = attention::merged_packet(launch, input.layer, min(dim, kQueryWidth - 8));
-    packets[u] = dim < kQueryWidth ? packet : uint4{};
-  }
-  fragments.spread(packets);
+    return dim < kQueryWidth ? packet : uint4{};
+  });
 }
 
 // x += W input + bias, for the output projection and the down projection.
