@@ -10,6 +10,7 @@ from monokernel.errors import MonokernelError
 from monokernel.loader.gguf.metadata import Metadata
 from monokernel.loader.hub.resolve import Spec
 from monokernel.loader.model import Model, build_model, display_name, open_source
+from monokernel.loader.models.layers import Experts
 from monokernel.loader.models.tensors import tensors_of
 from monokernel.loader.synthetic.shapes import Synthetic
 
@@ -41,6 +42,17 @@ class Description:
     @property
     def parameters(self) -> int:
         return sum(math.prod(tensor.shape) for tensor in self.tensors)
+
+    @property
+    def active_parameters(self) -> int:
+        """All but those of the experts that a token does not choose. Only for a model that can run."""
+        assert self.model
+        config, idle = self.model.outline.config, 0
+        for experts in (layer.feed_forward for layer in config.layers):
+            if isinstance(experts, Experts):
+                parts = (part for part in experts.parts(config.hidden) if "_exps" in part.role)
+                idle += (experts.count - experts.k) * sum(math.prod(part.shape[1:]) for part in parts)
+        return self.parameters - idle
 
 
 def describe(spec: Spec, *, pre_tokenizer: str | None = None) -> Description:

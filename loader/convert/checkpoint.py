@@ -21,6 +21,7 @@ from monokernel.loader.models.source import LONG_DIVISORS, ROPE_DIVISORS, SHORT_
 @dataclass(frozen=True, slots=True, eq=False)
 class Checkpoint:
     values: dict[str, Any]
+    architecture: Architecture
     config: ModelConfig
     #: By their tensors' names.
     divisors: dict[str, Vector]
@@ -28,14 +29,21 @@ class Checkpoint:
     tied: bool | None
 
 
+def is_mxfp4(folder: Path) -> bool:
+    """Whether the checkpoint's experts are in MXFP4, which is the one quantization that converts."""
+    quantization = read_json(folder / "config.json").get("quantization_config")
+    return isinstance(quantization, dict) and quantization.get("quant_method") == "mxfp4"
+
+
 def read_checkpoint(folder: Path, source: str) -> Checkpoint:
     """Refuses a model that would not run, so that it can be called before the weights are fetched."""
     config = json_object(f"The config.json of {source}", read_json(folder / "config.json"))
     name, architecture = _architecture(config, source)
-    if "quantization_config" in config:
+    if "quantization_config" in config and not (architecture.interleaved and is_mxfp4(folder)):
         raise MonokernelError(f"{source} is already quantized. Use its original checkpoint, or a GGUF.")
     if "text_config" in config:  # A model that also sees.
         config = config.section("text_config")
+    config = Metadata(config.source, {**architecture.defaults, **config.values})
     if (activation := config.text("hidden_act", "silu")) not in ("silu", "swish"):
         raise MonokernelError(f"{source} has the activation {activation!r}. Use a model with SiLU.")
 
@@ -55,7 +63,12 @@ def read_checkpoint(folder: Path, source: str) -> Checkpoint:
         "attention.layer_norm_rms_epsilon": config.number("rms_norm_eps", 1e-6),
     }
     if "sliding_window" in config and config.flag("use_sliding_window", architecture.windowed):
-        keys["context_length"] = min(context, config.integer("sliding_window", low=1))
+        window = config.integer("sliding_window", low=1)
+        kinds = config.strings("layer_types") if "layer_types" in config else []
+        if architecture.windowed and all(kind == "sliding_attention" for kind in kinds):
+            keys["attention.sliding_window"] = window
+        else:  # This architecture's GGUF cannot say which layers have it.
+            keys["context_length"] = min(context, window)
     rope_keys, divisors = _rope(config, architecture, head_dim, context, source)
     keys |= rope_keys | architecture.own_keys(config)
     values = {"general.architecture": name} | {f"{name}.{key}": value for key, value in keys.items()}
@@ -70,7 +83,7 @@ def read_checkpoint(folder: Path, source: str) -> Checkpoint:
             )
     tied = config.flag("tie_word_embeddings") if "tie_word_embeddings" in config else None
     description = architecture.describe(Source(Metadata(source, values), keys["vocab_size"], divisors))
-    return Checkpoint(values, description, divisors, tied)
+    return Checkpoint(values, architecture, description, divisors, tied)
 
 
 def _architecture(config: Metadata, source: str) -> tuple[str, Architecture]:
@@ -82,7 +95,7 @@ def _architecture(config: Metadata, source: str) -> tuple[str, Architecture]:
     known = ", ".join(type for architecture in architectures.values() for type in architecture.model_types)
     raise MonokernelError(
         f"{source} has the architecture {model_type[:80]!r}, which is not supported. "
-        f"Use a dense model of one of these: {known}."
+        f"Use a model of one of these: {known}."
     )
 
 
@@ -97,7 +110,12 @@ def _rope(
     kind = rope.text("rope_type", rope.text("type", "default"))
     if kind == "default":
         return keys, {}
-    if kind not in architecture.rope_types or not rope.flag("truncate", True):
+    if kind == "yarn" and rope.flag("truncate", True) != architecture.rounded_yarn:
+        raise MonokernelError(
+            f"{source} has a YaRN whose truncate is {str(not architecture.rounded_yarn).lower()}, "
+            "which a GGUF of its architecture cannot say. Use a model with the architecture's own YaRN."
+        )
+    if kind not in architecture.rope_types:
         raise MonokernelError(
             f"{source} has the RoPE scaling {rope.values!r:.200}, which is not supported. "
             f"Use a model with none, or one of {', '.join(architecture.rope_types)}."

@@ -17,7 +17,8 @@ from numpy.typing import NDArray
 
 from monokernel.cache import cache_dir
 from monokernel.errors import MonokernelError
-from monokernel.loader.convert.checkpoint import Checkpoint, read_checkpoint
+from monokernel.loader.convert.checkpoint import Checkpoint, is_mxfp4, read_checkpoint
+from monokernel.loader.convert.experts import take_experts
 from monokernel.loader.convert.safetensors import read_tensors
 from monokernel.loader.convert.tokenizer import tokenizer_values
 from monokernel.loader.gguf.encodings import ENCODINGS
@@ -32,10 +33,10 @@ from monokernel.loader.models.mixes import MIXES, type_in_mix
 from monokernel.loader.models.tensors import EMBEDDING, FINAL_NORM, HEAD, layer_tensors
 from monokernel.progress import Advance, progress
 
-OUTPUT_TYPES = ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "F16", "BF16", "F32")
+OUTPUT_TYPES = ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "MXFP4_MOE", "F16", "BF16", "F32")
 
 #: Part of a cached file's name. Raise it when the same checkpoint would convert differently.
-_FORMAT = 2
+_FORMAT = 3
 #: Weights converted at a time: few enough to stay in the processor's cache.
 _PIECE = 1 << 18
 _GLOBAL_TENSORS = {
@@ -47,9 +48,12 @@ _GLOBAL_TENSORS = {
 _TEXT_MODEL, _VISION = "language_model.", ("vision_tower.", "multi_modal_projector.")
 
 
-def convert(source: Spec, output: str | os.PathLike[str], type: str = "Q4_0") -> Path:
-    """Convert a checkpoint folder or `owner/repo`. `output` is replaced only by a whole file."""
-    if type.upper() not in OUTPUT_TYPES:
+def convert(source: Spec, output: str | os.PathLike[str], type: str | None = None) -> Path:
+    """Convert a checkpoint folder or `owner/repo`. `output` is replaced only by a whole file.
+
+    `type` is Q4_0 by default, or MXFP4_MOE for a checkpoint whose experts are in MXFP4. Those always stay so.
+    """
+    if type is not None and type.upper() not in OUTPUT_TYPES:
         raise MonokernelError(
             f"Cannot convert to {type!r}. Choose from {', '.join(OUTPUT_TYPES)}; "
             "for other types, convert to F16 and run llama-quantize."
@@ -67,15 +71,15 @@ def convert(source: Spec, output: str | os.PathLike[str], type: str = "Q4_0") ->
         folder, label = fetch_checkpoint(place[0]), place[0]
     if os.path.exists(output) and any(os.path.samefile(output, file) for file in _inputs(folder)):
         raise MonokernelError(f"{output} is part of the checkpoint. Choose another output file.")
-    _convert(folder, Path(output), type.upper(), label)
+    _convert(folder, Path(output), (type or _default_type(folder)).upper(), label)
     return Path(output)
 
 
-def converted(folder: Path, type: str = "Q4_0", label: str | None = None) -> Path:
+def converted(folder: Path, type: str | None = None, label: str | None = None) -> Path:
     """The cached conversion of `folder`, made afresh if it is damaged or any input has changed."""
     stamps = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in _inputs(folder)]
     digest = hashlib.sha256(ascii([str(folder.resolve()), stamps]).encode()).hexdigest()[:16]
-    label = label or str(folder)
+    label, type = label or str(folder), type or _default_type(folder)
     stem = re.sub(r"[^\w.-]", "_", _model_name(label), flags=re.ASCII)[:100]
     path = cache_dir() / "models" / f"{stem}-{type}-{digest}-v{_FORMAT}.gguf"
     with suppress(MonokernelError):
@@ -89,6 +93,10 @@ def is_outdated(path: Path) -> bool:
     return path.parent == (cache_dir() / "models").absolute() and not path.stem.endswith(f"-v{_FORMAT}")
 
 
+def _default_type(folder: Path) -> str:
+    return "MXFP4_MOE" if is_mxfp4(folder) else "Q4_0"
+
+
 def _inputs(folder: Path) -> list[Path]:
     patterns = ("*.safetensors", "*.json", "*.jinja")
     return sorted(file for pattern in patterns for file in folder.glob(pattern) if file.is_file())
@@ -100,30 +108,43 @@ def _model_name(label: str) -> str:
 
 def _convert(folder: Path, output: Path, mix: str, label: str) -> None:
     checkpoint = read_checkpoint(folder, label)
-    parts = _possible_parts(checkpoint.config)
-    tensors = _renamed(read_tensors(folder), parts, checkpoint, label)
+    config, found = checkpoint.config, read_tensors(folder)
+    parts = _possible_parts(config)
+    experts = take_experts(found, config, label, interleaved=checkpoint.architecture.interleaved)
+    tensors = _renamed(found, parts, checkpoint, label)
     values = {
         **checkpoint.values,
         "general.type": "model",
         "general.name": _model_name(label),
         "general.file_type": MIXES[mix][1],
         "general.quantization_version": 2,
-        **tokenizer_values(folder, checkpoint.config.vocab, label),
+        **tokenizer_values(folder, config.vocab, label),
     }
-    assemble(Metadata(label, values), tensors)  # What would not load is refused before any work.
+    # What would not load is refused before any work.
+    assemble(Metadata(label, values), tensors | {name: _outline(tensor) for name, tensor in experts.items()})
 
-    total = sum(tensor.data.size for tensor in tensors.values())
-    with progress(f"Converting {label} to {mix}", total) as advance:
+    sources = {name: _in_order(tensor, parts.get(name), config) for name, tensor in tensors.items()} | experts
+    with progress(f"Converting {label} to {mix}", sum(source.size for source in sources.values())) as advance:
         pending = []
-        for name, tensor in tensors.items():
+        for name, source in sources.items():
             type = "F32"
-            if len(tensor.shape) == 2:
-                type = type_in_mix(mix, checkpoint.config, HEAD not in tensors, name)
-                type = "F16" if tensor.shape[1] % ENCODINGS[type].block_weights else type
-            order = _row_order(tensor, parts.get(name), checkpoint.config)
-            pieces = partial(_pieces, tensor, order, type, label, advance)
-            pending.append(PendingTensor(name, type, tensor.shape, pieces))
+            if source.type == "MXFP4":
+                type = source.type
+            elif len(source.shape) > 1 and not name.endswith(".bias"):
+                type = type_in_mix(mix, config, HEAD not in tensors, name)
+                type = "F16" if source.shape[-1] % ENCODINGS[type].block_weights else type
+            pending.append(
+                PendingTensor(name, type, source.shape, partial(_pieces, source, type, label, advance))
+            )
         write_gguf(output, values, pending)
+
+
+def _outline(tensor: PendingTensor) -> Tensor:
+    """Its shape and type, with zeros for data. Only a bias's are read."""
+    zeros = np.broadcast_to(np.uint8(0), tensor.size)
+    return Tensor(
+        tensor.name, tensor.type, tensor.shape, zeros.copy() if tensor.name.endswith("bias") else zeros
+    )
 
 
 def _possible_parts(config: ModelConfig) -> dict[str, Part]:
@@ -150,32 +171,42 @@ def _renamed(
         tensors.setdefault(EMBEDDING, tensors.pop(HEAD))
     if checkpoint.tied is False and HEAD not in tensors:
         raise MonokernelError(f"{label} has an untied head but lacks lm_head.weight. Use a whole checkpoint.")
+    if not checkpoint.architecture.ties and EMBEDDING in tensors and checkpoint.tied:
+        tensors[HEAD] = tensors[EMBEDDING]
     for name, divisors in checkpoint.divisors.items():
         tensors[name] = Tensor(name, "F32", divisors.shape, divisors.view(np.uint8))
     return tensors
 
 
-def _row_order(tensor: Tensor, part: Part | None, config: ModelConfig) -> NDArray[np.intp]:
+def _in_order(tensor: Tensor, part: Part | None, config: ModelConfig) -> PendingTensor:
     """A checkpoint pairs row i of a head with row i + half. Some GGUFs have them side by side."""
-    order = np.arange(tensor.shape[0])
-    if part and part.rotated and config.rope_pairs == "adjacent":
-        return order.reshape(-1, 2, config.head_dim // 2).swapaxes(1, 2).ravel()
-    return order
+
+    def pieces() -> Iterator[NDArray[np.uint8]]:
+        rows = tensor.data.reshape(tensor.shape[0], -1)
+        if part and part.rotated and config.rope_pairs == "adjacent":
+            for head in rows.reshape(-1, 2, config.head_dim // 2, rows.shape[1]):
+                yield head.swapaxes(0, 1).reshape(config.head_dim, -1)
+        else:
+            yield rows
+
+    return PendingTensor(tensor.name, tensor.type, tensor.shape, pieces)
 
 
-def _pieces(
-    tensor: Tensor, order: NDArray[np.intp], type: str, label: str, advance: Advance
-) -> Iterator[NDArray[Any]]:
-    rows = tensor.data.reshape(len(order), -1)
-    step = max(_PIECE // rows.shape[1], 1)
+def _pieces(source: PendingTensor, type: str, label: str, advance: Advance) -> Iterator[NDArray[Any]]:
+    """Each of the source's pieces is some of its rows."""
     limit = np.finfo(np.float32 if type in ("F32", "BF16") else np.float16).max
-    for start in range(0, len(order), step):
-        piece = rows[order[start : start + step]]
-        values = to_float32(piece, tensor.type)
-        if not np.abs(values).max() <= limit:
-            raise MonokernelError(
-                f"{label} has a weight in {tensor.name} that is not finite or is too large for {type}. "
-                "Download the checkpoint again, or convert it to BF16."
-            )
-        yield quantize(values, type)
-        advance(piece.size)
+    for rows in source.pieces():
+        step = max(_PIECE // rows[0].nbytes, 1)
+        for start in range(0, len(rows), step):
+            piece = np.ascontiguousarray(rows[start : start + step])
+            advance(piece.nbytes)
+            if source.type == "MXFP4":
+                yield piece
+                continue
+            values = to_float32(piece, source.type)
+            if not np.abs(values).max() <= limit:
+                raise MonokernelError(
+                    f"{label} has a weight in {source.name} that is not finite or is too large for {type}. "
+                    "Download the checkpoint again, or convert it to BF16."
+                )
+            yield quantize(values, type)

@@ -80,7 +80,8 @@ def _read_file(path: Path) -> list[Tensor]:
             if name == "__metadata__":
                 continue
             type, shape, (start, end) = entry["dtype"], tuple(entry["shape"]), entry["data_offsets"]
-            if type not in FLOAT_TYPES:
+            packed = type == "U8" and name.endswith(("_proj_blocks", "_proj_scales"))  # gpt-oss's MXFP4.
+            if type not in FLOAT_TYPES and not packed:
                 raise MonokernelError(
                     f"{path} stores {name} as {type}. Use a checkpoint in {', '.join(FLOAT_TYPES)}."
                 )
@@ -89,7 +90,8 @@ def _read_file(path: Path) -> list[Tensor]:
                     f"{path} is incomplete: {name} ends at byte {8 + length + end:,} "
                     f"but the file has {len(buffer):,}. Download it again."
                 )
-            if not shape or min(start, *shape) < 0 or end - start != ENCODINGS[type].size(math.prod(shape)):
+            size = math.prod(shape) * (1 if packed else ENCODINGS[type].block_bytes)
+            if not shape or min(start, *shape) < 0 or end - start != size:
                 raise ValueError(f"the size of {name} does not match its shape")
             tensors.append(Tensor(name, type, shape, data[start:end]))
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:

@@ -104,8 +104,8 @@ def fetch_checkpoint(repo: str) -> Path:
 def _model_files(snapshot: _Snapshot, choice: str | None) -> list[Path]:
     repo = snapshot.repo
     if not gguf_models(snapshot.files):
-        type = (choice or "Q4_0").upper()
-        if type not in OUTPUT_TYPES:
+        type = choice.upper() if choice else None
+        if type and type not in OUTPUT_TYPES:
             raise MonokernelError(
                 f"{repo} has no GGUF files, and safetensors cannot be converted to {choice}. "
                 f"Choose from {', '.join(OUTPUT_TYPES)}, or name a GGUF repo of the model."

@@ -12,11 +12,10 @@ import click
     "--type",
     "type_name",
     metavar="TYPE",
-    default="Q4_0",
-    show_default=True,
-    help="Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, F16, BF16 or F32.",
+    help="Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, MXFP4_MOE, F16, BF16 or F32. Experts that are in MXFP4 stay so. "
+    "Default: MXFP4_MOE for those, else Q4_0.",
 )
-def command(source: str, output: str, type_name: str) -> None:
+def command(source: str, output: str, type_name: str | None) -> None:
     """Convert safetensors to a GGUF that llama.cpp also runs.
 
     SOURCE is a Hugging Face checkpoint folder or owner/repo.

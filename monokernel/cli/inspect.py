@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -67,9 +68,9 @@ def _facts(
 ) -> dict[str, Any]:
     from monokernel.jit.plan import ARCHITECTURES, make_plan
     from monokernel.limits import MAX_SLOTS, PAGE_SIZE
+    from monokernel.loader.models.layers import Experts
     from monokernel.runtime.backends.choose import cpu_weight_bytes
     from monokernel.runtime.backends.cuda.memory import wide_bytes
-    from monokernel.runtime.scheduler.pages import pages_for
     from monokernel.runtime.sizes import context_size, kv_capacity
 
     types: dict[str, dict[str, int]] = {}
@@ -89,29 +90,39 @@ def _facts(
         weights, config = model.outline, model.outline.config
         shapes = ("n_layers", "hidden", "ffn", "n_heads", "n_kv_heads", "head_dim", "vocab", "context_length")
         facts |= {name: getattr(config, name) for name in shapes}
+        experts = config.layers[0].feed_forward
         facts |= {
+            "active_parameters": description.active_parameters,
+            "experts": experts.count if isinstance(experts, Experts) else 0,
+            "chosen_experts": experts.k if isinstance(experts, Experts) else 0,
+            "window": config.window,
+            "window_layers": sum(bool(layer.mixer.window) for layer in config.layers),
             "synthetic": model.synthetic,
             "tied_head": weights.head is weights.embedding,
             "chat_template": model.has_template,
             "cpu_weight_bytes": cpu_weight_bytes(weights),
         }
+        context = context_size(context, config)
         try:
             # These sizes are the same on every architecture, but for a few bytes.
-            plan = make_plan(weights, ARCHITECTURES[0], kv_type=kv_type)
+            plan = make_plan(weights.for_context(context), ARCHITECTURES[0], kv_type=kv_type)
         except MonokernelError as error:
             problem = problem or str(error)
         else:
-            context = context_size(context, config)
-            pool = kv_capacity(MAX_SLOTS, context, kv_type, kv_tokens)
+            one, pool = (
+                replace(kv_capacity(slots, context, kv_type, tokens), window=plan.config.window)
+                for slots, tokens in ((1, None), (MAX_SLOTS, kv_tokens))
+            )
             facts |= {
                 "weight_bytes_per_token": plan.step_bytes,
                 "kv_type": kv_type,
                 "kv_bytes_per_position": plan.kv_page_bytes // PAGE_SIZE,
+                "window_kv_bytes_per_position": plan.window_page_bytes // PAGE_SIZE,
                 "gpu_weight_bytes": plan.weight_bytes,
                 "context": context,
-                "kv_bytes": pages_for(context) * plan.kv_page_bytes,
+                "kv_bytes": plan.kv_bytes(one.pages, one.window_pages),
                 "kv_pool_tokens": pool.pages * PAGE_SIZE,
-                "kv_pool_bytes": pool.pages * plan.kv_page_bytes,
+                "kv_pool_bytes": plan.kv_bytes(pool.pages, pool.window_pages),
                 "prefill_workspace_bytes": 0 if prefill == "steps" else wide_bytes(plan),
                 "kv_pool_exact": pool.sizing == "exact",
             }
@@ -125,7 +136,14 @@ def _lines(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
     yield "Architecture", f"{facts['architecture']}, {facts['parameters']:,} parameters"
     if "n_layers" in facts:
         yield "Layers", "{n_layers}, hidden {hidden}, FFN {ffn}".format_map(facts)
+        if facts["experts"]:
+            chosen = (
+                "{chosen_experts} of {experts} for each token, so {active_parameters:,} active parameters"
+            )
+            yield "Experts", chosen.format_map(facts)
         yield "Heads", "{n_heads} query and {n_kv_heads} KV, of size {head_dim}".format_map(facts)
+        if facts["window"]:
+            yield "Window", "{window:,} positions, in {window_layers} of {n_layers} layers".format_map(facts)
         yield "Vocabulary", f"{facts['vocab']:,}, {'tied' if facts['tied_head'] else 'separate'} head"
         yield "Trained context", f"{facts['context_length']:,}"
         yield "Chat template", "yes" if facts["chat_template"] else "no"
@@ -137,6 +155,8 @@ def _lines(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
             "Bytes per token",
             f"{step} of weights, and {position} of {facts['kv_type']} KV for each position",
         )
+        if windowed := facts["window_kv_bytes_per_position"]:
+            yield "", f"and {_size(windowed)} for each position in the window"
         weights, kv = _size(facts["gpu_weight_bytes"]), _size(facts["kv_bytes"])
         yield "GPU memory", f"{weights} of weights, and {kv} of KV for each context of {facts['context']:,}"
         pool = f"{_size(facts['kv_pool_bytes'])} for {facts['kv_pool_tokens']:,} tokens"

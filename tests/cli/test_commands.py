@@ -82,6 +82,30 @@ def test_inspect_gives_qwen3s_bytes_per_token(cli_json):
     assert (facts["kv_bytes_per_position"], facts["synthetic"]) == (112 * 1024, True)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "experts", "billions"),
+    # Qwen counts 3.3 billion active, and OpenAI 3.61 without the embedding's 0.58.
+    [("qwen3-30b-a3b", (8, 128), (30.53, 3.35)), ("gpt-oss-20b", (4, 32), (20.91, 4.19))],
+)
+def test_inspect_gives_a_mixtures_experts_and_active_parameters(cli_json, name, experts, billions):
+    facts = cli_json("inspect", f"synthetic:{name}", "--json")
+    assert (facts["chosen_experts"], facts["experts"]) == experts
+    assert (round(facts["parameters"] / 1e9, 2), round(facts["active_parameters"] / 1e9, 2)) == billions
+    assert facts["weight_bytes_per_token"] < facts["gpu_weight_bytes"] / 4
+
+
+def test_inspect_counts_only_the_window_of_a_layer_that_has_one(cli, cli_json, tmp_path):
+    path = tiny_gguf(tmp_path / "m.gguf", "gpt-oss", ffn=64, experts=4, chosen=2, window=64)
+    short, long, longer = (cli_json("inspect", path, "--json", "-c", c) for c in (64, 2048, 4096))
+    position = 2 * (2 * 64) * 2  # In one layer: K and V, width, f16.
+    assert (short["kv_bytes"], short["window_kv_bytes_per_position"]) == (64 * 2 * position, 0)
+    assert longer["kv_bytes"] - long["kv_bytes"] == pytest.approx(2048 * position, rel=0.1)
+    assert (long["kv_bytes_per_position"], long["window_kv_bytes_per_position"]) == (position, position)
+    shown = cli("inspect", path).stdout
+    assert "2 of 4 for each token" in shown and "64 positions, in 1 of 2 layers" in shown
+
+
 def test_inspect_counts_a_wide_workspace_that_does_not_grow_with_the_context(cli, cli_json, tiny_model):
     def workspace(*options):
         return cli_json("inspect", "synthetic:qwen3-1.7b", "--json", *options)["prefill_workspace_bytes"]

@@ -54,10 +54,14 @@ def llama_last_logits(path, text, folder):
 
 def transformers_logits(folder, ids):
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
-    sees = hasattr(transformers.AutoConfig.from_pretrained(folder), "vision_config")
+    config = transformers.AutoConfig.from_pretrained(folder)
+    sees = hasattr(config, "vision_config")
     kind = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+    options = {"ignore_mismatched_sizes": sees}  # Its vision tensors are stubs.
+    if hasattr(config, "quantization_config"):  # Else it would fetch kernels for a GPU.
+        options["quantization_config"] = transformers.Mxfp4Config(dequantize=True)
     with torch.no_grad():
-        model = kind.from_pretrained(folder, ignore_mismatched_sizes=sees)  # Its vision tensors are stubs.
+        model = kind.from_pretrained(folder, **options).float()
         return model(input_ids=torch.tensor([ids])).logits[0].numpy()
 
 

@@ -32,23 +32,45 @@ NO_SPECIAL_IDS = {"pad_token_id": None, "bos_token_id": None, "eos_token_id": No
 MINISTRAL = YARN | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3, "rope_theta": 10_000.0}
 PHI = NO_SPECIAL_IDS | {"model_type": "phi3", "partial_rotary_factor": 0.75, "tie_word_embeddings": True}
 LONG_ROPE = {"type": "longrope", "short_factor": [1.5] * 24, "long_factor": [1 + i / 2 for i in range(24)]}
-#: Each has all that sets its architecture apart from llama.
+GRANITE = {
+    "embedding_multiplier": 12.0,
+    "attention_multiplier": 0.03125,
+    "residual_multiplier": 0.22,
+    "logits_scaling": 8.0,
+}
+MIXTURE = NO_SPECIAL_IDS | {"intermediate_size": 96, "num_experts_per_tok": 3}
+GPT_OSS_YARN = YARN | {"factor": 32.0, "original_max_position_embeddings": 4096, "truncate": False}
+#: Each has all that sets its architecture apart from llama. The mixtures' seeds are those at which no
+#: token of the tests is near a tie between two experts, where rounding would decide.
 OTHER_FAMILIES = {
     "smollm3": NO_SPECIAL_IDS | {"model_type": "smollm3", "num_hidden_layers": 5},
     "mistral3": {
         "model_type": "mistral3",
         "rope_parameters": MINISTRAL | {"original_max_position_embeddings": 16, "factor": 32.0},
     },
-    "granite": {
-        "model_type": "granite",
-        "embedding_multiplier": 12.0,
-        "attention_multiplier": 0.03125,
-        "residual_multiplier": 0.22,
-        "logits_scaling": 8.0,
-    },
+    "granite": GRANITE | {"model_type": "granite"},
     "phi3": PHI | {"rope_scaling": LONG_ROPE, "original_max_position_embeddings": 16},
+    "qwen3moe": MIXTURE
+    | {"model_type": "qwen3_moe", "num_experts": 6, "moe_intermediate_size": 64, "norm_topk_prob": True}
+    | {"seed": 31},
+    "granitemoe": MIXTURE | GRANITE | {"model_type": "granitemoe", "num_local_experts": 6, "seed": 36},
+    "gpt-oss": MIXTURE
+    | {"model_type": "gpt_oss", "num_local_experts": 6, "sliding_window": 24, "seed": 43}
+    | {"rope_scaling": GPT_OSS_YARN, "rope_theta": 150_000.0, "max_position_embeddings": 131_072},
+}
+MXFP4 = OTHER_FAMILIES["gpt-oss"] | {
+    "seed": 7,
+    "layout": "mxfp4",
+    "quantization_config": {"quant_method": "mxfp4"},
+}
+#: llama.cpp always rounds the ends of YaRN's ramp to whole pairs. Here they are at 1.007 and 12.998.
+WHOLE_PAIRS = {
+    "rope_scaling": GPT_OSS_YARN | {"original_max_position_embeddings": 269},
+    "rope_theta": 10_400.0,
 }
 CHECKPOINTS = OTHER_FAMILIES | {
+    "qwen3moe-fused": OTHER_FAMILIES["qwen3moe"] | {"layout": "fused"},
+    "granitemoe-fused": OTHER_FAMILIES["granitemoe"] | {"layout": "fused"},
     "phi3-short": PHI | {"rope_scaling": LONG_ROPE, "original_max_position_embeddings": 512},
     "llama": {},
     "llama-3": {"rope_scaling": LLAMA3, "tie_word_embeddings": True},
@@ -128,11 +150,22 @@ def test_phi3s_control_tokens_swallow_white_space_as_in_llama_tokenize(tmp_path)
 
 @pytest.mark.parametrize("name", CHECKPOINTS)
 def test_llama_cpp_gets_our_logits_from_what_convert_writes(tmp_path, name):
-    tiny_checkpoint(tmp_path / "source", **CHECKPOINTS[name])
+    tiny_checkpoint(tmp_path / "source", **CHECKPOINTS[name] | (WHOLE_PAIRS if name == "gpt-oss" else {}))
     path = convert(tmp_path / "source", tmp_path / "m.gguf", "F32")
     ids, theirs = llama_last_logits(path, PROMPT, tmp_path)
     assert ids == load_tokenizer(path).encode_prompt(PROMPT)
     assert relative_error(our_logits(path, ids)[-1], theirs) < 5e-3
+
+
+def test_llama_cpp_gets_our_logits_from_mxfp4_experts(tmp_path):
+    """It rounds the inputs of MXFP4 matrices to 8 bits, so it is given them in F32 too, decoded by itself."""
+    tiny_checkpoint(tmp_path / "source", **MXFP4 | WHOLE_PAIRS)
+    path = convert(tmp_path / "source", tmp_path / "m.gguf", "F32")
+    llama("llama-quantize", "--allow-requantize", path, tmp_path / "f32.gguf", "F32", 1)
+    ids, theirs = llama_last_logits(path, PROMPT, tmp_path)
+    ours = our_logits(path, ids)[-1]
+    assert relative_error(ours, theirs) < 3e-2
+    assert relative_error(ours, llama_last_logits(tmp_path / "f32.gguf", PROMPT, tmp_path)[1]) < 5e-3
 
 
 def test_llama_cpp_answers_from_the_converted_default_model():
@@ -167,7 +200,14 @@ def test_convert_quantizes_as_well_as_llama_quantize(tmp_path):
 
 @pytest.mark.parametrize("mix", MIXES)
 @pytest.mark.parametrize(
-    "shape", [Shape(n_layers=17, n_kv_heads=1, tied=False), Shape(n_layers=9, hidden=96)]
+    "shape",
+    [
+        Shape(n_layers=17, n_kv_heads=1, tied=False),
+        Shape(n_layers=9, hidden=96),
+        Shape("qwen3moe", n_layers=17, ffn=256, experts=3, chosen=2),
+        Shape("gpt-oss", hidden=96, ffn=96, experts=8, chosen=2, window=16, tied=False),
+    ],
+    ids=["deep", "narrow", "qwen3moe", "gpt-oss"],
 )
 def test_a_synthetic_mix_has_llama_quantizes_types(tmp_path, monkeypatch, shape, mix):
     monkeypatch.setitem(SHAPES, "deep", shape)

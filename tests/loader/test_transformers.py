@@ -8,7 +8,7 @@ from monokernel.loader.model import DEFAULT_MODEL, load_model
 from monokernel.loader.text.template import ChatTemplate
 from tests.loader.convert.checkpoints import VOCAB, tiny_checkpoint
 from tests.loader.oracles import our_logits, relative_error, shared, transformers_logits
-from tests.loader.test_llama_cpp import CHECKPOINTS, YARN, awkward_text
+from tests.loader.test_llama_cpp import CHECKPOINTS, MXFP4, OTHER_FAMILIES, PHI, YARN, awkward_text
 from tests.loader.text.test_template import TOOLS, called, user
 from tests.loader.text.test_tokenizer import TINY
 
@@ -16,6 +16,12 @@ pytestmark = pytest.mark.slow
 
 # llama.cpp ignores these two keys for dense models, so only transformers can vouch for them.
 BETAS = {"model_type": "qwen3", "rope_scaling": YARN | {"beta_fast": 8.0, "beta_slow": 2.0}}
+# It ignores these two architectures' windows too.
+WINDOWS = {
+    "mistral-window": {"model_type": "mistral", "sliding_window": 40},
+    "phi3-window": PHI | {"sliding_window": 40},
+}
+OPTIONS = CHECKPOINTS | WINDOWS | {"yarn-betas": BETAS, "gpt-oss-mxfp4": MXFP4}
 
 
 @pytest.fixture(scope="module")
@@ -23,12 +29,20 @@ def transformers():
     return pytest.importorskip("transformers")
 
 
-@pytest.mark.parametrize("options", [*CHECKPOINTS.values(), BETAS], ids=[*CHECKPOINTS, "yarn-betas"])
+@pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
 def test_a_converted_checkpoint_gives_its_logits_at_every_position(tmp_path, options):
     tiny_checkpoint(tmp_path / "source", dtype="F32", **options)
     ids = np.random.default_rng(0).integers(VOCAB, size=200).tolist()
     ours = our_logits(convert(tmp_path / "source", tmp_path / "m.gguf", "F32"), ids)
     assert relative_error(ours, transformers_logits(tmp_path / "source", ids)) < 5e-3
+
+
+def test_gpt_oss_has_the_yarn_that_is_not_truncated(transformers, tmp_path):
+    tiny_checkpoint(tmp_path, **OTHER_FAMILIES["gpt-oss"])
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path).model.rotary_emb
+    ours = load_model(convert(tmp_path, tmp_path / "m.gguf")).weights.config
+    np.testing.assert_allclose(ours.rope_frequencies, theirs.inv_freq, rtol=1e-5)
+    assert ours.rope_magnitude == pytest.approx(theirs.attention_scaling)
 
 
 @pytest.mark.parametrize(

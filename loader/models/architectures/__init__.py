@@ -26,12 +26,14 @@ class Architecture:
     #: From config.json, the GGUF keys that only this architecture has, without its name before them.
     own_keys: Callable[[Metadata], dict[str, Any]] = lambda _: {}
     rope_types: tuple[str, ...] = ("linear", "yarn", "llama3")
-    #: Whether `sliding_window` holds where `use_sliding_window` is absent.
+    #: Whether `sliding_window` holds in every layer, where `use_sliding_window` and `layer_types` are absent.
     windowed: bool = False
     #: Whether YaRN's ramp begins and ends at whole pairs. GGUF has no key for it.
     rounded_yarn: bool = True
     #: Whether llama.cpp runs a file whose head is its embedding.
     ties: bool = True
+    #: Whether its checkpoints alternate the rows of their experts' gate and up.
+    interleaved: bool = False
     #: For keys that config.json may leave out.
     defaults: Mapping[str, Any] = field(default_factory=dict)
 

@@ -13,8 +13,20 @@ from monokernel.loader.models.source import Source
 #: GGUF has no keys for it.
 _CLAMP = Clamp(limit=7.0, slope=1.702)
 _WINDOW, _PERIOD = "attention.sliding_window", "attention.sliding_window_pattern"
-#: What transformers takes for a config.json that leaves it out.
-_DEFAULTS = {"head_dim": 64, "rms_norm_eps": 1e-5, "rope_theta": 150_000.0, "sliding_window": 128}
+#: What transformers takes for a config.json that leaves them out.
+_DEFAULTS = {
+    "head_dim": 64,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 150_000.0,
+    "sliding_window": 128,
+    "tie_word_embeddings": False,
+    "rope_parameters": {
+        "rope_type": "yarn",
+        "factor": 32.0,
+        "original_max_position_embeddings": 4096,
+        "truncate": False,
+    },
+}
 
 
 def describe(source: Source) -> ModelConfig:
@@ -45,10 +57,10 @@ def own_keys(config: Metadata) -> dict[str, Any]:
     kinds = config.strings("layer_types") if "layer_types" in config else []
     if any((kind == "sliding_attention") == index % 2 for index, kind in enumerate(kinds)):
         raise unsupported(config.source, "windows in other layers than the even ones", "layer_types")
-    width = config.integer("intermediate_size")
-    return expert_keys(config) | {"expert_feed_forward_length": width}
+    width, window = config.integer("intermediate_size"), config.integer("sliding_window", low=1)
+    return expert_keys(config) | {"expert_feed_forward_length": width, _WINDOW: window}
 
 
 ARCHITECTURE = Architecture(
-    describe, ("gpt_oss",), own_keys, windowed=True, rounded_yarn=False, ties=False, defaults=_DEFAULTS
+    describe, ("gpt_oss",), own_keys, rounded_yarn=False, ties=False, interleaved=True, defaults=_DEFAULTS
 )

@@ -5,6 +5,8 @@ import re
 
 import numpy as np
 
+from tests.loader.convert.mixtures import MODEL_TYPES, mixture_tensors
+
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -69,14 +71,16 @@ def sentencepiece_tokenizer():
 
 
 def write_safetensors(path, tensors, dtype="BF16"):
-    header, data = {"__metadata__": {"format": "pt"}}, b""
+    header, data = {"__metadata__": {"format": "pt"}}, bytearray()
     for name, values in tensors.items():
-        if dtype == "BF16":
+        if values.dtype == np.uint8:
+            raw = values.tobytes()
+        elif dtype == "BF16":
             raw = (values.view(np.uint32) >> 16).astype("<u2").tobytes()
         else:
             raw = values.astype({"F16": "<f2", "F32": "<f4", "I8": "i1"}[dtype]).tobytes()
         header[name] = {
-            "dtype": dtype,
+            "dtype": "U8" if values.dtype == np.uint8 else dtype,
             "shape": values.shape,
             "data_offsets": [len(data), len(data) + len(raw)],
         }
@@ -87,7 +91,16 @@ def write_safetensors(path, tensors, dtype="BF16"):
 
 
 def tiny_checkpoint(
-    folder, model_type="llama", *, shards=1, dtype="BF16", tokenizer=None, edit=None, **config
+    folder,
+    model_type="llama",
+    *,
+    shards=1,
+    dtype="BF16",
+    tokenizer=None,
+    edit=None,
+    layout=None,
+    seed=0,
+    **config,
 ):
     """Write a checkpoint, and return its tensors. Their values are exact in F32 and BF16."""
     config = {
@@ -105,7 +118,7 @@ def tiny_checkpoint(
         "hidden_act": "silu",
         "tie_word_embeddings": False,
     } | config
-    tensors = _random_tensors(config)
+    tensors = _random_tensors(config, layout, seed)
     if model_type == "mistral3":
         config, tensors = _with_vision(config, tensors)
     if edit:
@@ -145,7 +158,7 @@ def _with_vision(config, tensors):
     return outer | {"text_config": config | {"model_type": "ministral3"}}, tensors
 
 
-def _random_tensors(config):
+def _random_tensors(config, layout, seed):
     hidden, ffn, head = config["hidden_size"], config["intermediate_size"], config["head_dim"]
     q, kv = config["num_attention_heads"] * head, config["num_key_value_heads"] * head
     layer = {
@@ -163,7 +176,10 @@ def _random_tensors(config):
         layer |= {
             f"self_attn.{name}_proj.bias": (size,) for name, size in zip("qkv", (q, kv, kv), strict=True)
         }
-    if config["model_type"] == "qwen3":
+    mixed = config["model_type"] in MODEL_TYPES
+    if mixed:
+        layer = {name: shape for name, shape in layer.items() if not name.startswith("mlp.")}
+    if config["model_type"] in ("qwen3", "qwen3_moe"):
         layer |= {f"self_attn.{name}_norm.weight": (head,) for name in "qk"}
     if config["model_type"] == "phi3":
         layer = {
@@ -179,9 +195,16 @@ def _random_tensors(config):
     for index in range(config["num_hidden_layers"]):
         shapes |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}
 
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(seed)
     tensors = {}
     for name, shape in shapes.items():
         values = rng.normal(0, shape[-1] ** -0.5, shape) if len(shape) == 2 else rng.uniform(0.5, 1.5, shape)
-        tensors[name] = (values.astype(np.float32).view(np.uint32) & 0xFFFF0000).view(np.float32)
+        tensors[name] = _in_bf16(values)
+    for index in range(config["num_hidden_layers"] if mixed else 0):
+        for name, values in mixture_tensors(config, rng, layout).items():
+            tensors[f"model.layers.{index}.{name}"] = values if values.dtype == np.uint8 else _in_bf16(values)
     return tensors
+
+
+def _in_bf16(values):
+    return (np.ascontiguousarray(values, np.float32).view(np.uint32) & 0xFFFF0000).view(np.float32)

@@ -54,7 +54,7 @@ def test_llamas_rope_pairs_become_adjacent(folder, model_type):
     )
 
 
-@pytest.mark.parametrize("type", OUTPUT_TYPES)
+@pytest.mark.parametrize("type", [type for type in OUTPUT_TYPES if type != "MXFP4_MOE"])
 def test_each_type_is_as_close_as_its_bits_allow(folder, type):
     tensors = tiny_checkpoint(folder, dtype="F32", num_hidden_layers=1)
     model = loaded(folder, type.lower())
@@ -120,6 +120,22 @@ def test_rope_settings_carry_over(folder, config, slowest, magnitude):
     found = loaded(folder).weights.config
     assert found.rope_frequencies[-1] == pytest.approx(10_000 ** (-31 / 32) * slowest)
     assert found.rope_magnitude == pytest.approx(magnitude, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("config", "context", "window"),
+    [
+        ({"model_type": "mistral"}, 512, 100),
+        ({"model_type": "phi3"}, 512, 100),
+        ({"model_type": "mistral", "layer_types": ["full_attention", "sliding_attention"]}, 100, 0),
+        ({"model_type": "qwen2", "use_sliding_window": True}, 100, 0),
+        ({"model_type": "qwen2"}, 512, 0),
+    ],
+)
+def test_a_window_is_kept_if_every_layer_has_it_and_else_bounds_the_context(folder, config, context, window):
+    tiny_checkpoint(folder, sliding_window=100, hidden_size=64, **config)
+    found = loaded(folder).weights.config
+    assert (found.context_length, found.window) == (context, window)
 
 
 def test_the_tokenizer_template_and_generation_settings_carry_over(folder):
