@@ -18,6 +18,8 @@ HEADLINE_MODELS = (
     "synthetic:qwen3-8b",
     "synthetic:qwen3-8b:Q4_K_M",
 )
+#: Those that the targets for experts are set for.
+EXPERT_MODELS = ("synthetic:qwen3-30b-a3b", "synthetic:gpt-oss-20b")
 
 
 @dataclass(frozen=True, slots=True)

@@ -17,7 +17,7 @@ from typing import IO
 from monokernel.bench.settings import Settings
 from monokernel.bench.store import Result, read_run, save
 from monokernel.bench.subject import ROOT, model_name
-from monokernel.loader.synthetic.shapes import PREFIX
+from monokernel.loader.synthetic.shapes import PREFIX, Synthetic
 from monokernel.progress import notice
 
 
@@ -110,7 +110,11 @@ def _empty(settings: Settings) -> Result:
 def _prepare(parts: Sequence[str], settings: Settings, scratch: Path, limit: float) -> Settings:
     """Compile, and export a synthetic model. If that fails, each part still tries for itself."""
     began, path = time.monotonic(), scratch / "model.gguf"
-    exports = settings.model.startswith(PREFIX) and set(parts) - {"doctor", "probe"}
+    exports = False
+    if settings.model.startswith(PREFIX):
+        # Experts are made faster than their file is read, so only llama.cpp needs one.
+        needless = set(parts) - {"compare"} if Synthetic.parse(settings.model).shape.experts else set()
+        exports = bool(set(parts) - {"doctor", "probe"} - needless)
     exporting = replace(settings, exported=str(path)) if exports else settings
     arguments = ["monokernel.bench.worker", "prepare", str(scratch), exporting.to_json(), *parts]
     problem = run_module(arguments, limit)

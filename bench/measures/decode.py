@@ -86,15 +86,24 @@ def measure_cells(
                 "median_us": 1e6 * float(np.median(seconds)),
                 "mean_us": 1e6 * float(np.mean(seconds)),
                 "p99_us": 1e6 * float(np.percentile(seconds, 99)),
-                "step_bytes": step_bytes(weights, cell.shared + cell.batch * (middle - cell.shared), kv_type),
+                "step_bytes": step_bytes(weights, middle, kv_type, cell.batch, cell.shared),
             }
 
 
-def step_bytes(weights: Weights, positions: float, kv_type: str) -> int:
-    """The least that a step must read: each matrix as the file has it, and the KV of distinct positions."""
-    c = weights.config
-    kv = positions * c.n_layers * c.n_kv_heads * c.head_dim * 2 * KV_BLOCK_BYTES[kv_type] / 32
-    return sum(m.data.size for m in weights.matrices) + round(kv)
+def step_bytes(weights: Weights, context: float, kv_type: str, rows: int = 1, shared: int = 0) -> int:
+    """The least that a step must read: each matrix as the file has it, and the KV of distinct positions.
+
+    Of experts that is one row's, since all might choose alike.
+    """
+    total = float(weights.head.data.size)
+    for layer, held in zip(weights.config.layers, weights.layers, strict=True):
+        for p in layer.projections:
+            sizes = (held.matrices[role].data.size for stack in p.stacks for role in stack)
+            total += sum(sizes) // p.experts * p.chosen
+        seen = min(context, layer.mixer.window or context)
+        own = min(seen, context - shared)
+        total += (seen - own + rows * own) * layer.mixer.cached_values * KV_BLOCK_BYTES[kv_type] / 32
+    return round(total)
 
 
 def _shared_cell(s: Settings) -> Cell:

@@ -11,7 +11,7 @@ from monokernel.jit.tuning import Tuning
 from monokernel.limits import MAX_BURST, PAGE_SIZE
 from monokernel.loader.models.weights import Weights
 from monokernel.runtime.backends.cuda.device import CudaDevice
-from monokernel.runtime.backends.interface import Capacity, Row, Sampling
+from monokernel.runtime.backends.interface import Capacity, Device, Row, Sampling
 from monokernel.runtime.scheduler.pages import pages_for
 
 #: What Qwen3's model card recommends.
@@ -32,7 +32,16 @@ def open_mapped(weights: Weights, tuning: Tuning, slots: int, context: int, shar
         )
     for slot in range(slots):
         device.map_pages(slot, 0, [*range(common), *range(slot * pages + common, (slot + 1) * pages)])
+        if device.capacity.window:
+            map_windows(device, slot, pages)
     return device
+
+
+def map_windows(device: Device, slot: int, pages: int) -> None:
+    """Maps so many from the slot's share of the window pool, over and over. A window is far shorter."""
+    capacity = device.capacity
+    share = capacity.window_pages // capacity.slots
+    device.map_pages(slot, 0, [capacity.pages + slot * share + index % share for index in range(pages)])
 
 
 def decode_rows(users: int, context: int, sampling: Sampling | None = SAMPLING) -> list[Row]:

@@ -60,6 +60,7 @@ class Timeline:
                 "per_step_us": float(np.sum(s)),
             }
             for stage, s in spans.items()
+            if stage != Stage.STAGE_ROUTER or np.sum(s)
         ]
 
     def perfetto(self) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from monokernel.bench.measures.steps import open_mapped, step_seconds
+from monokernel.bench.measures.steps import map_windows, open_mapped, step_seconds
 from monokernel.bench.subject import Subject
 from monokernel.errors import MonokernelError
 from monokernel.jit.compiler import compile_plans
@@ -43,8 +43,8 @@ _VALUES: dict[str, Sequence[Any]] = {
 #: between them is zero on both devices.
 _END = max(SPLITS)
 _CHECKED = (range(16), range(_END - 8, _END + 8), range(_END + 8, _END + 15), range(_END + 15, _END + 16))
-#: Of the relative L2 error in the logits.
-_TOLERANCE = 1e-2
+#: Of the relative L2 error in the logits. With experts, any rounding may flip a near tie between two.
+_TOLERANCE, _ROUTED_TOLERANCE = 1e-2, 1e-1
 #: A smaller gain is noise.
 _WORTH_KEEPING = 0.995
 
@@ -77,6 +77,7 @@ def measure(subject: Subject) -> Iterator[dict[str, Any]]:
     cases = dict.fromkeys((n, at) for at in (first, last) for n in (1, settings.users))
     steps = min(max(settings.steps, 2), MAX_BURST)
     reference = _reference_logits(weights)
+    tolerance = _ROUTED_TOLERANCE if start.experts else _TOLERANCE
     checked_by = "start" if reference is None else "reference"
     #: The first logits that passed in each order of summation, the starting tuning's first.
     passed: dict[tuple[int, ...], NDArray[np.float32]] = {}
@@ -91,8 +92,8 @@ def measure(subject: Subject) -> Iterator[dict[str, Any]]:
                 logits = _logits(device, weights.config.vocab)
                 # One position may magnify f16's rounding, so the reference judges all of them at once.
                 if reference is not None:
-                    _check(logits.ravel(), reference.ravel(), "reference")
-                _check(logits, next(iter(passed.values()), logits), "starting tuning")
+                    _check(logits.ravel(), reference.ravel(), tolerance, "reference")
+                _check(logits, next(iter(passed.values()), logits), tolerance, "starting tuning")
                 if not np.array_equal(logits, passed.setdefault(tuning.summation_order, logits)):
                     raise MonokernelError(
                         "Its bits differ from those of a tuning that sums in the same order."
@@ -173,9 +174,9 @@ def single_changes(tuning: Tuning, only: Sequence[str] = ()) -> dict[Tuning, Cha
     }
 
 
-def _check(logits: NDArray[np.float32], expected: NDArray[np.float32], source: str) -> None:
+def _check(logits: NDArray[np.float32], expected: NDArray[np.float32], tolerance: float, source: str) -> None:
     error = np.max(np.linalg.norm(logits - expected, axis=-1) / np.linalg.norm(expected, axis=-1))
-    if not error < _TOLERANCE:
+    if not error < tolerance:
         raise MonokernelError(f"Its logits differ from the {source}'s by {error:.1e}.")
 
 
@@ -186,6 +187,8 @@ def _reference_logits(weights: Weights) -> NDArray[np.float32] | None:
     length = _CHECKED[-1].stop
     with closing(ReferenceDevice(weights, Capacity(1, length, pages_for(length)))) as device:
         device.map_pages(0, 0, range(pages_for(length)))
+        if device.capacity.window:
+            map_windows(device, 0, pages_for(length))
         return _logits(device, weights.config.vocab)
 
 

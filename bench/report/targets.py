@@ -8,7 +8,7 @@ from typing import Any
 
 from monokernel.bench.report.markdown import table
 from monokernel.bench.report.peer_tables import best_of_peer, both_on_gpu
-from monokernel.bench.settings import HEADLINE_MODELS, Settings
+from monokernel.bench.settings import EXPERT_MODELS, HEADLINE_MODELS, Settings
 from monokernel.bench.store import Result, Results, by_model
 
 MODEL, K_QUANT_MODEL = HEADLINE_MODELS[:2]
@@ -98,6 +98,8 @@ def _steps(results: Results) -> list[_Target]:
         _Target("A constrained step over a free one", step_cost, 0.1, None, "{:+.1%}"),
         _Target("A tool call over free text of its length", call_cost, 0, None, "{:+.1%}"),
         _Target("Qwen3-1.7B Q4_K_M within 8% of Q4_0, for one user", k_quant_cost, 0.08, None, "{:+.1%}"),
+        mean("Qwen3-30B-A3B, one user, a token", step(1, 256, 0, EXPERT_MODELS[0]), 1500, 1000),
+        mean("gpt-oss-20b, one user, a token", step(1, 256, 0, EXPERT_MODELS[1]), 1600, 1200),
     ]
 
 

@@ -53,7 +53,11 @@ def lay_out(plan: Plan) -> Tapes:
     on_tapes, marks = [], []
     for projection in plan.projections:
         marks.append(lengths.copy())
-        on_tapes.append([] if projection.routed else _place_stage(plan, projection, lengths))
+        if projection.name == "router":  # Its tiles are dealt from the last block.
+            placed = _place_stage(plan, projection, lengths[::-1])
+            on_tapes.append([(plan.blocks - 1 - blocks, offsets) for blocks, offsets in placed])
+        else:
+            on_tapes.append([] if projection.routed else _place_stage(plan, projection, lengths))
     ends = np.cumsum(_aligned(lengths))
     starts, end = np.concatenate([[0], ends[:-1]]), int(ends[-1])
 

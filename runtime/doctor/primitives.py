@@ -106,7 +106,8 @@ def _mma(generator: Generator, units: tuple[float, float] = (1, 1)) -> Case:
 
 def _shuffles(generator: Generator) -> Case:
     x, y, z, w = _random_words(generator)
-    expected = _words(x.sum(), np.tile(y.reshape(8, 4).max(axis=0), 8), z.cumsum(), (w & 1).sum())
+    highest = np.tile(y.reshape(8, 4).max(axis=0), 8) ^ x.max()
+    expected = _words(x.sum(), highest, z.cumsum(), (w & 1).sum())
     return _words(x, y, z, w), _words(), expected
 
 
@@ -136,7 +137,7 @@ PRIMITIVES = (
     # Small weights and inputs are subnormal, and the ISA does not say what `mma` makes of those.
     Primitive("subnormal weights", "mma", Probe.PROBE_MMA, partial(_mma, units=(2.0**-24, 1))),
     Primitive("subnormal inputs", "mma", Probe.PROBE_MMA, partial(_mma, units=(1, 2.0**-24))),
-    Primitive("warp exchange", "shfl, vote", Probe.PROBE_SHUFFLES, _shuffles),
+    Primitive("warp exchange", "shfl, vote, redux", Probe.PROBE_SHUFFLES, _shuffles),
     Primitive("loads", "ld.nc, ld.relaxed, prefetch", Probe.PROBE_LOADS, _loads),
     Primitive("shared atomics", "atom.max.u64", Probe.PROBE_SHARED_ATOMICS, _shared_atomics),
     Primitive("host memory", "ld, st (relaxed.sys)", Probe.PROBE_HOST_MEMORY, _host_memory),

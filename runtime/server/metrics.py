@@ -19,6 +19,9 @@ _GAUGES = {
     "pages": ("kv_pages", "KV pages in the pool."),
     "pages_used": ("kv_pages_used", "KV pages that running replies hold."),
     "pages_cached": ("kv_pages_cached", "Idle KV pages that are kept for reuse."),
+    "window_pages": ("kv_window_pages", "KV pages in the pool of the layers with a sliding window."),
+    "window_pages_used": ("kv_window_pages_used", "Those that running replies hold."),
+    "window_pages_cached": ("kv_window_pages_cached", "Those that are kept for reuse."),
 }
 _COUNTERS = {
     "prompt_tokens": ("prompt_tokens", "Prompt tokens."),

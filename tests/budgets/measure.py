@@ -14,7 +14,7 @@ from monokernel.loader.synthetic.shapes import SHAPES, Synthetic
 from monokernel.loader.synthetic.weights import outline_weights
 from monokernel.runtime.backends.cuda.device import wide_forms
 from monokernel.runtime.backends.cuda.memory import wide_bytes
-from tests.budgets.workloads import CONTEXT, MODEL, ROWS
+from tests.budgets.workloads import CONTEXT, EXPERT_SLICES, MODEL, ROWS
 from tests.csrc import sass
 from tests.csrc.emulate import emulate
 from tests.emulator.cards import CARDS
@@ -23,6 +23,7 @@ from tests.emulator.cards import CARDS
 _READS_ACTIVATIONS = re.compile(r"load_(relaxed|acquire|from_host)\w*|sample")
 #: The most instructions that each type may take for 256 weights, which is one mma.
 LOOPS = {"Q4_0": 13, "Q4_K": 16, "Q5_K": 18, "Q6_K": 18.5, "IQ4_NL": 22, "IQ4_XS": 24, "Q3_K": 18, "Q2_K": 16}
+LOOPS["MXFP4"] = 17
 _COSTLY_CALL = re.compile("Memcpy|Memset|Alloc|Free|Synchronize")
 _SECTOR_BYTES = 32
 
@@ -44,13 +45,30 @@ class Budget:
 def reads():
     """In whole sectors, so that bytes which a load fetches and does not use count too."""
     for rows in ROWS["default"]:
-        sectors = sum(
-            counts["global_sectors_read"]
-            for place, counts in _steps("default")[str(rows)]["lines"].items()
-            if not any(map(_READS_ACTIVATIONS.fullmatch, _functions(place)))
+        ratio = _bytes_read(_steps("default")[str(rows)]) / step_bytes(
+            MODEL.outline(), CONTEXT + 1, "f16", rows
         )
-        ratio = sectors * _SECTOR_BYTES / step_bytes(MODEL.outline(), rows * (CONTEXT + 1), "f16")
         yield Budget(f"Global reads over the weights and KV needed, {_rows(rows)}", ratio, 1.05, 3)
+
+
+def expert_reads():
+    """Likewise. The step's own scores say which experts it needed."""
+    for name, model in EXPERT_SLICES.items():
+        weights = model.outline()
+        experts = weights.config.layers[0].feed_forward
+        size = sum(m.data.size for role, m in weights.layers[0].matrices.items() if "exps" in role)
+        for rows, step in _run("--card h100 --lines", "experts", name)[0].items():
+            more = sum(count - experts.k for count in step["experts"]) * size // experts.count
+            ratio = _bytes_read(step) / (step_bytes(weights, CONTEXT + 1, "f16", int(rows)) + more)
+            yield Budget(f"Global reads over those needed, {name}, {_rows(int(rows))}", ratio, 1.1, 3)
+
+
+def _bytes_read(step):
+    return _SECTOR_BYTES * sum(
+        counts["global_sectors_read"]
+        for place, counts in step["lines"].items()
+        if not any(map(_READS_ACTIVATIONS.fullmatch, _functions(place)))
+    )
 
 
 def activations():
@@ -161,6 +179,7 @@ def host_time():
 #: Those whose figures are the same on every machine.
 COUNTED = (
     reads,
+    expert_reads,
     activations,
     instructions,
     conflicts,

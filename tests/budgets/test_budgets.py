@@ -12,6 +12,8 @@ def test_the_kernel_meets_its_budgets(group):
     assert budgets and [budget for budget in budgets if budget.missed] == []
     if group in (measure.reads, measure.activations):  # Less than is needed would be a miscount.
         assert min(budget.measured for budget in budgets) >= 1
+    if group is measure.expert_reads:  # A router is F32 in the file, and f16 on the card.
+        assert min(budget.measured for budget in budgets) >= 0.98
     if group in (measure.wide_instructions, measure.wide_traffic):
         assert budgets[0].measured >= 1
 

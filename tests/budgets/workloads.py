@@ -14,7 +14,7 @@ from monokernel.bench.measures import products
 from monokernel.bench.measures.steps import SAMPLING, decode_rows, open_mapped
 from monokernel.bench.measures.users import SAMPLED
 from monokernel.jit.tuning import default_tuning
-from monokernel.limits import MAX_BURST, WIDE_TILE
+from monokernel.limits import MAX_BURST, MAX_ROWS, WIDE_TILE
 from monokernel.loader.synthetic.shapes import SHAPES, Shape, Synthetic
 from monokernel.runtime.backends.cuda import driver
 from monokernel.runtime.backends.cuda.device import CudaDevice
@@ -27,6 +27,12 @@ from tests.emulator.report import report_so_far
 MODEL = Synthetic("slice", replace(SHAPES["qwen3-1.7b"], n_layers=2, vocab=151_936 // 14), "Q4_0")
 #: Several units, both types of a Q4_K_M file, and the heads of Qwen3.
 WIDE_MODEL = Synthetic("wide", Shape(hidden=512, head_dim=128, vocab=512), "Q4_K_M")
+#: Two layers of each, with that share of the vocabulary.
+EXPERT_SLICES = {
+    name: Synthetic(name, replace(shape, n_layers=2, vocab=2 * shape.vocab // shape.n_layers), shape.mix)
+    for name, shape in SHAPES.items()
+    if shape.experts
+}
 CONTEXT = 256
 #: The steps of each form, one for each build. Barriers are for counting the reads of projections' inputs,
 #: and a lone row's output projection may have none, taking attention's partials instead.
@@ -38,23 +44,39 @@ def steps(form):
     """Counts by source line for one step of each size, and the grid barriers of each way of sampling."""
     tuning = replace(default_tuning(90), tagged=False) if form == "barriers" else default_tuning(90)
     with closing(open_mapped(MODEL.weights(), tuning, max(ROWS[form]), CONTEXT)) as device:
-
-        def run(rows, sampling):
-            def state():
-                arrivals = int(device.read_workspace("barrier", (1,), np.uint32)[0])
-                return arrivals // device.plan.blocks, report_so_far()["lines"]
-
-            barriers_before, before = state()
-            launch(device, decode_rows(rows, CONTEXT, sampling)).close()
-            barriers, lines = state()
-            for place, counts in before.items():
-                lines[place].subtract(counts)
-            return {"barriers": barriers - barriers_before, "lines": lines}
-
-        found = {str(rows): run(rows, replace(SAMPLING, top_k=64)) for rows in ROWS[form]}
+        found = {str(rows): counted_step(device, rows, replace(SAMPLING, top_k=64)) for rows in ROWS[form]}
         if form == "barriers":
-            found |= {"greedy": run(1, Sampling()), "headless": run(1, None)}
+            found |= {
+                "greedy": counted_step(device, 1, Sampling()),
+                "headless": counted_step(device, 1, None),
+            }
         return found
+
+
+def experts(name):
+    """Likewise, with the number of experts that each layer's rows chose."""
+    weights, found = EXPERT_SLICES[name].weights(), {}
+    mixture = weights.config.layers[0].feed_forward
+    with closing(open_mapped(weights, default_tuning(90), MAX_ROWS, CONTEXT)) as device:
+        for rows in 1, 8, MAX_ROWS:
+            step = counted_step(device, rows, SAMPLING)
+            shape = weights.config.n_layers, MAX_ROWS, mixture.count, 2
+            scores = device.read_workspace("scores", shape, np.float32)[:, :rows, :, 0]
+            found[rows] = step | {"experts": [len(np.unique(np.argsort(-x)[:, : mixture.k])) for x in scores]}
+        return found
+
+
+def counted_step(device, rows, sampling):
+    def state():
+        arrivals = int(device.read_workspace("barrier", (1,), np.uint32)[0])
+        return arrivals // device.plan.blocks, report_so_far()["lines"]
+
+    barriers_before, before = state()
+    launch(device, decode_rows(rows, CONTEXT, sampling)).close()
+    barriers, lines = state()
+    for place, counts in before.items():
+        lines[place].subtract(counts)
+    return {"barriers": barriers - barriers_before, "lines": lines}
 
 
 def loops():
@@ -105,8 +127,5 @@ def stream():
 
 
 if __name__ == "__main__":
-    print(
-        json.dumps(
-            {"steps": steps, "loops": loops, "wide": wide, "stream": stream}[sys.argv[1]](*sys.argv[2:])
-        )
-    )
+    workloads = {"steps": steps, "experts": experts, "loops": loops, "wide": wide, "stream": stream}
+    print(json.dumps(workloads[sys.argv[1]](*sys.argv[2:])))

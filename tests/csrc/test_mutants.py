@@ -17,6 +17,12 @@ TRIALS = [
 ]
 WIDE_TRIALS = [("--races", "qwen3", "wgmma"), ("--races --arch sm_75 --sms 3", "qwen3", "default")]
 GUIDED_TRIALS = [("--races --seed 1", "qwen3", "default")]
+ROUTED_TRIALS = [
+    ("--races", "gpt-oss", "default"),
+    ("--races", "gpt-oss", "barriers"),
+    ("--races --sms 61", "qwen3moe", "tagged"),
+]
+WIDE_ROUTED_TRIALS = [("--races", "gpt-oss", "default")]
 #: Mutants that no execution can tell from the kernel: by name, or by text on their line, with the reason.
 EQUIVALENT = {
     "finished": "The flag only tells the producers to leave, and no data travels with it.",
@@ -28,8 +34,12 @@ EQUIVALENT = {
 }
 
 
+def line_of(mutant):
+    return kernel_files()[mutant.file].split("\n")[mutant.line - 1]
+
+
 def excuse_for(mutant):
-    line = kernel_files()[mutant.file].split("\n")[mutant.line - 1]
+    line = line_of(mutant)
     return next((key for key in EQUIVALENT if mutant.name.startswith(key) or f".{key}" in line), None)
 
 
@@ -63,11 +73,22 @@ def sound_trials():
     return set()
 
 
-def caught(mutant, trial, sound_trials):
-    kernel = "wide" if trial in WIDE_TRIALS else "guided" if trial in GUIDED_TRIALS else "steps"
-    if trial not in sound_trials:  # A trial that fails with no mutant would seem to catch them all.
+def trials_for(mutant):
+    """The kernel that holds it, and that kernel's trials."""
+    routed = re.search("[Ee]xpert|[Rr]oute|grouping", mutant.file + line_of(mutant))
+    if mutant.file.startswith("prefill"):
+        return "wide", WIDE_ROUTED_TRIALS if routed else WIDE_TRIALS
+    if mutant.file == "sampling/guide.cuh":
+        return "guided", GUIDED_TRIALS
+    # The hand-overs are barriers only in that form, so it goes first.
+    trials = ROUTED_TRIALS if routed else TRIALS
+    return "steps", sorted(trials, key=lambda trial: "hand_over" in mutant.name and "barriers" not in trial)
+
+
+def caught(mutant, kernel, trial, sound_trials):
+    if (kernel, trial) not in sound_trials:  # A trial that fails with no mutant would seem to catch them all.
         exercise(*trial, 0, kernel=kernel).assert_clean()
-        sound_trials.add(trial)
+        sound_trials.add((kernel, trial))
     outcome = exercise(*trial, mutant.number, kernel=kernel)
     return bool(outcome.report["faults"]) or "AssertionError" in outcome.stderr
 
@@ -77,10 +98,7 @@ def caught(mutant, trial, sound_trials):
     "mutant", [m for m in MUTANTS if not excuse_for(m)], ids=lambda m: f"{m.file}:{m.name}"
 )
 def test_the_mutant_is_caught(mutant, sound_trials):
-    # The hand-overs are barriers only in the second trial's build, so it goes first.
-    trials = sorted(TRIALS, key=lambda trial: "hand_over" in mutant.name and trial != TRIALS[1])
-    trials = WIDE_TRIALS if mutant.file.startswith("prefill") else trials
-    trials = GUIDED_TRIALS if mutant.file == "sampling/guide.cuh" else trials
-    assert any(caught(mutant, trial, sound_trials) for trial in trials), (
+    kernel, trials = trials_for(mutant)
+    assert any(caught(mutant, kernel, trial, sound_trials) for trial in trials), (
         f"It survives at {mutant.file}:{mutant.line}. Suspect the trials before the kernel."
     )

@@ -45,6 +45,30 @@ def test_no_race_on_any_card_under_several_schedules(arch, sms, model, form):
 
 
 @pytest.mark.parametrize(
+    ("kernel", "options", "model", "form"),
+    [
+        pytest.param("steps", "--seed 1", "gpt-oss", "default", marks=pytest.mark.more_builds),
+        pytest.param("wide", "--seed 1", "gpt-oss", "default", marks=pytest.mark.more_builds),
+        *(
+            pytest.param(*case, marks=slow)
+            for case in [
+                ("steps", "--seed 2", "gpt-oss", "barriers"),
+                ("steps", "--seed 3 --sms 61", "qwen3moe", "tagged"),
+                ("steps", "--arch sm_75 --sms 1", "gpt-oss", "default"),
+                ("steps", "--arch sm_80 --sms 5", "qwen3moe", "4-warps-split-64"),
+                ("steps", "--seed 4 --sms 7", "gpt-oss", "12-warps-split-256"),
+                ("wide", "--seed 2 --sms 37", "qwen3moe", "wgmma"),
+                ("wide", "--arch sm_75 --sms 1", "gpt-oss", "default"),
+                ("guided", "--seed 1", "gpt-oss", "default"),
+            ]
+        ),
+    ],
+)
+def test_no_race_with_experts_and_windows(kernel, options, model, form):
+    exercise(f"--races {options}", model, form, kernel=kernel).assert_clean()
+
+
+@pytest.mark.parametrize(
     ("options", "model", "form"),
     [
         ("--seed 1", "qwen3", "default"),

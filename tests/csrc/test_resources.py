@@ -23,8 +23,9 @@ from monokernel.runtime.backends.cuda.device import wide_forms
 from tests.csrc import sass
 from tests.emulator.cards import ARCHITECTURES as CARDS
 
-SHAPES = ["qwen3-0.6b", "qwen3-1.7b", "qwen3-8b", "llama-3.2-1b"]
-EVERY = [(f"{shape}:Q4_K_M", arch) for shape in SHAPES for arch in ARCHITECTURES]
+SHAPES = ["qwen3-0.6b", "qwen3-1.7b", "qwen3-8b", "llama-3.2-1b", "qwen3-30b-a3b"]
+MODELS = [*(f"{shape}:Q4_K_M" for shape in SHAPES), "gpt-oss-20b"]
+EVERY = [(model, arch) for model in MODELS for arch in ARCHITECTURES]
 QUICK = [("qwen3-1.7b:Q4_0", 90)]
 #: For each mma of 256 Q4_0 weights, with its share of the unit's loads, addressing and sums.
 MOST_INSTRUCTIONS = 13
@@ -65,7 +66,14 @@ def test_the_guided_builds_do_not_spill(arch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("model", "guided"), [("qwen3-8b:Q4_K_M", False), ("qwen3-8b:Q4_K_M", True), ("qwen3-1.7b:Q4_0", True)]
+    ("model", "guided"),
+    [
+        *(
+            (model, False)
+            for model in ("qwen3-8b:Q4_K_M", "qwen3-30b-a3b", "qwen3-30b-a3b:Q4_K_M", "gpt-oss-20b")
+        ),
+        *((model, True) for model in ("qwen3-8b:Q4_K_M", "qwen3-1.7b:Q4_0")),
+    ],
 )
 def test_the_targets_need_no_lean_build_on_sm_90(model, guided):
     headers = [kernel_header(plan_of(model, 90), rows, guided=guided) for rows in (8, 16)]
@@ -75,9 +83,9 @@ def test_the_targets_need_no_lean_build_on_sm_90(model, guided):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("arch", ARCHITECTURES)
-@pytest.mark.parametrize("shape", SHAPES)
-def test_the_wide_kernel_does_not_spill_and_its_wgmmas_overlap(shape, arch):
-    plan = plan_of(f"{shape}:Q4_K_M", arch)
+@pytest.mark.parametrize("model", MODELS)
+def test_the_wide_kernel_does_not_spill_and_its_wgmmas_overlap(model, arch):
+    plan = plan_of(model, arch)
     for wgmma in wide_forms(plan, checked=True):
         (binary,) = compile_kernels([wide_kernel(plan, wgmma)])
         assert (binary.stack_bytes, binary.spill_bytes) == (0, 0)

@@ -68,9 +68,11 @@ QUICK_BUILDS = [
     *(("qwen3", form) for form in ("default", "barriers")),
     ("qwen2", "default"),
     ("llama", "default"),
+    ("gpt-oss", "default"),
+    ("qwen3moe", "default"),
 ]
 #: Those whose wide kernel the shortest run on a card takes.
-WIDE_BUILDS = [("qwen3", "default"), ("qwen3", "wgmma")]
+WIDE_BUILDS = [("qwen3", "default"), ("qwen3", "wgmma"), ("gpt-oss", "default"), ("qwen3moe", "default")]
 
 
 @cache
@@ -114,8 +116,11 @@ def with_rows(matrix, rows):
 
 
 def scaled(matrix, factor):
-    """A Q4_0 or Q8_0 matrix times `factor`, or each of its blocks times its own."""
+    """A Q4_0 or Q8_0 matrix times `factor`, or each of its blocks times its own. MXFP4 rounds it to 2^n."""
     data = matrix.data.copy()
+    if matrix.type == "MXFP4":
+        data[:, ::17] = data[:, ::17] + np.rint(np.log2(factor))
+        return replace(matrix, data=data)
     scales = data.view(np.float16).reshape(-1, {"Q4_0": 9, "Q8_0": 17}[matrix.type])[:, 0]
     scales[:] = scales.astype(np.float32) * factor
     return replace(matrix, data=data)

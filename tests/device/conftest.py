@@ -19,8 +19,8 @@ from tests.device.drive import map_all, room
 
 
 def pytest_collection_modifyitems(items):
-    """A case that names a model, form or type of KV besides `qwen3`'s default compiles more kernels."""
-    others = (MODELS.keys() | FORMS.keys() | {"q8"}) - {"qwen3", "default"}
+    """A case that names a model, form or type of KV besides two models' defaults compiles more kernels."""
+    others = (MODELS.keys() | FORMS.keys() | {"q8"}) - {"qwen3", "gpt-oss", "default"}
     for item in items:
         values = item.callspec.params.values() if hasattr(item, "callspec") else ()
         if Path(__file__).parent in item.path.parents and others & {x for x in values if isinstance(x, str)}:

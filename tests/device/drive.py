@@ -184,6 +184,17 @@ def assert_reports(report, logits, token, count):
     np.testing.assert_allclose(ours, theirs, rtol=0, atol=2e-5)
 
 
+def reference_logits(device, weights, tokens):
+    """With the experts that `device` chooses, if there are any. It then overwrites its first pages."""
+    oracle, logits = reference(weights, room(1, len(tokens)), device), []
+    map_alike(device, 0, range(oracle.capacity.pages))
+    for rows in steps_of(rows_of(tokens), [MAX_ROWS]):
+        if device.plan.experts:
+            device.score(rows)
+        logits.append(oracle.score(rows))
+    return np.concatenate(logits)
+
+
 def assert_matches_reference(device, weights, tokens, sizes=RAGGED):
     oracle = reference(weights, room(1, len(tokens)), device)
     for rows in steps_of(rows_of(tokens), sizes):

@@ -3,15 +3,17 @@
 from contextlib import closing
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from monokernel.errors import MonokernelError
-from monokernel.loader.synthetic.shapes import SHAPES
+from monokernel.loader.synthetic.shapes import SHAPES, Synthetic
 from monokernel.loader.synthetic.weights import outline_weights
 from monokernel.runtime.backends.cuda import device as cuda
 from monokernel.runtime.backends.cuda import memory
 from monokernel.runtime.backends.cuda.driver import Gpu
 from monokernel.runtime.backends.interface import Capacity, Span
+from tests.device.builds import weights_of
 from tests.device.drive import (
     assert_matches_reference,
     assert_same_bits,
@@ -37,6 +39,15 @@ def test_what_does_not_fit_is_refused_with_its_sizes_before_any_upload(monkeypat
     sizes = r"[\d,]+ MiB free.* [\d,]+ MiB for weights, [\d,]+ MiB for the KV"
     with pytest.raises(MonokernelError, match=f"does not fit.*{sizes}.*{remedy}"):
         cuda.CudaDevice(weights, room(1, context))
+
+
+def test_all_the_experts_must_fit_though_a_step_reads_few(monkeypatch):
+    monkeypatch.setattr(Gpu, "allocate", lambda *_: pytest.fail("memory was allocated"))
+    monkeypatch.setattr(Gpu, "free_bytes", lambda _: 8 << 30)
+    with pytest.raises(
+        MonokernelError, match=r"8,192 MiB free. It needs 11,5\d\d MiB for weights.*smaller model"
+    ):
+        cuda.CudaDevice(Synthetic.parse("gpt-oss-20b").outline(), room(1, 8192))
 
 
 def test_the_pool_shrinks_to_the_pages_that_fit(open_device, qwen3, monkeypatch):
@@ -72,8 +83,16 @@ def test_kv_past_4_gib_is_addressed_rightly(open_device, qwen3, spacious):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("form", "bits"), [("default", 32), ("barriers", 32), ("default", 36)])
-def test_weights_past_4_gib_are_addressed_rightly(gpu, open_device, qwen3, spacious, monkeypatch, form, bits):
+@pytest.mark.parametrize(
+    ("model", "form", "bits"),
+    [
+        ("qwen3", "default", 32),
+        ("qwen3", "barriers", 32),
+        ("qwen3", "default", 36),
+        ("gpt-oss", "default", 32),
+    ],
+)
+def test_weights_past_4_gib_are_addressed_rightly(gpu, open_device, spacious, monkeypatch, model, form, bits):
     """The tapes are moved up so that the first one crosses the boundary."""
     if gpu.free_bytes() < 1.1 * 2**bits:
         pytest.skip(f"it needs {2**bits >> 30} GiB of GPU memory")
@@ -82,11 +101,10 @@ def test_weights_past_4_gib_are_addressed_rightly(gpu, open_device, qwen3, spaci
     def lay_out_high(plan):
         tapes = lay_out(plan)
         places = [offsets + shift for offsets in tapes.places]
-        return replace(
-            tapes, starts=tapes.starts + shift, places=places, total_bytes=tapes.total_bytes + shift
-        )
+        moved = {"starts": tapes.starts + shift, "segments": tapes.segments + np.array([shift, 0])}
+        return replace(tapes, places=places, total_bytes=tapes.total_bytes + shift, **moved)
 
     monkeypatch.setattr(cuda, "lay_out", lay_out_high)
-    device, tokens = open_device(qwen3, wide_room(), form), some_tokens(22)
-    assert_matches_reference(device, qwen3, tokens)
+    device, tokens = open_device(weights_of(model), wide_room(), form), some_tokens(22)
+    assert_matches_reference(device, weights_of(model), tokens)
     assert_same_bits(run_pass(device, [Span(0, 0, tokens)]), logits_of(device, tokens))

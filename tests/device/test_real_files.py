@@ -21,6 +21,7 @@ from tests.device.drive import (
     assert_same_bits,
     logits_of,
     reference,
+    reference_logits,
     room,
     run_pass,
     some_tokens,
@@ -51,13 +52,13 @@ def check_file(open_device, path, sizes):
     assert error < TOLERANCE, model.name
 
 
-def check_answer(path):
+def check_answer(path, context=64):
     model, messages = load_model(path), [{"role": "user", "content": QUESTION}]
-    with Engine(model, device="cuda", max_batch=1, max_context=64) as engine:
+    with Engine(model, device="cuda", max_batch=1, max_context=context) as engine:
         reply = engine.generate(messages, SamplingParams(temperature=0, max_tokens=12)).result()
         tokens = model.template.encode(messages) + list(reply.token_ids)
         ours = engine.logits(tokens)
-    error = worst_error(ours, logits_of(reference(model.weights, room()), tokens))
+        error = worst_error(ours, reference_logits(engine._device, model.weights, tokens))
     print(f"{model.name}: {reply.text!r}, worst relative error {error:.2e} over {len(tokens)} positions")
     assert reply.text == "The capital of France is Paris."
     assert error < TOLERANCE
@@ -111,6 +112,11 @@ def test_smollm2_1_7b_in_q4_k_m_answers(tmp_path):
     source.unlink()
     check_answer(path)
     path.unlink()
+
+
+def test_granite_with_experts_answers():
+    """Its template adds a long system prompt."""
+    check_answer(load_model(on_hub("ibm-granite/granite-3.1-1b-a400m-instruct")).path, 128)
 
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3"])

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 from monokernel import Engine, SamplingParams
-from monokernel.jit.wide import control_struct
 from monokernel.loader.synthetic.shapes import SHAPES
 from monokernel.loader.synthetic.weights import random_weights
 from monokernel.runtime.backends.cuda.cuts import Forced
@@ -14,7 +13,6 @@ from monokernel.runtime.backends.interface import Row, Sampling, Slice, Span
 from monokernel.runtime.doctor import model as doctor_model
 from tests.device.builds import (
     UNEVEN_CUTS,
-    WIDE_CUTS,
     edited,
     poisoned,
     sharpened,
@@ -27,7 +25,6 @@ from tests.device.drive import (
     assert_close,
     assert_same_bits,
     logits_of,
-    prefill,
     reference,
     room,
     run,
@@ -35,28 +32,10 @@ from tests.device.drive import (
     some_tokens,
     wide_room,
 )
+from tests.device.passes import assert_wide_is_stepwise, huge_inputs
 
 slow = pytest.mark.slow
 both_products = pytest.mark.parametrize("form", ["default", pytest.param("wgmma", marks=slow)])
-
-
-def assert_wide_is_stepwise(open_device, weights, form="default", length=141, kv_type="f16"):
-    """Each cut has two prompts in its pass: one continues steps, and one begins inside a tile of rows."""
-    device = open_device(weights, wide_room(1 + 2 * len(WIDE_CUTS), length, kv_type=kv_type), form)
-    tokens, short = some_tokens(length), length // 7
-    expected = logits_of(device, tokens)
-    for index, cut in enumerate(WIDE_CUTS):
-        prefill(device, tokens[:3], slot := 1 + 2 * index)
-        spans = [Span(slot, 3, tokens[3:]), Span(slot + 1, 0, tokens[:short])]
-        ours = run_pass(device, spans, cut, slices=index + 1)
-        assert_same_bits(ours, np.concatenate([expected[3:], expected[:short]]))
-    return device
-
-
-def huge_inputs(device):
-    """The projections, numbered through the layers, that have had a huge packet."""
-    control = device.gpu.read(int(device.wide._arguments["control"]), (), control_struct(device.plan).dtype)
-    return np.flatnonzero(control["huge"]).tolist()
 
 
 @both_products

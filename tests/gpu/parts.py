@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from monokernel.bench.settings import HEADLINE_MODELS, Settings
+from monokernel.bench.settings import EXPERT_MODELS, HEADLINE_MODELS, Settings
 from monokernel.bench.subject import ROOT, model_name
 from tests.device.builds import CUTS, QUICK_BUILDS
 from tests.gpu.builds import for_bench, for_engine, for_tests
@@ -21,6 +21,7 @@ NAMES = (
     "doctor",
     "trained",
     "headline",
+    "experts",
     "tests",
     "soak",
     "untimed",
@@ -47,9 +48,10 @@ class Scale:
     #: A pytest `-k` that every step of tests gets, and the builds that it leaves, if it leaves few.
     only: str = ""
     builds: Sequence[tuple[str, str]] = ()
+    expert_models: Sequence[str] = ()
 
 
-REAL = Scale(HEADLINE_MODELS, Settings(tuning={}), 48, ("warps", "split"), 60)
+REAL = Scale(HEADLINE_MODELS, Settings(tuning={}), 48, ("warps", "split"), 60, expert_models=EXPERT_MODELS)
 REHEARSAL = Scale(
     ("synthetic:tiny", "synthetic:tiny:Q4_K_M"),
     Settings(
@@ -73,7 +75,7 @@ REHEARSAL = Scale(
     ("split",),
     0,
     "(sanitize and qwen3-default) or (every_cut and default) or copy_page "
-    "or (each_draw and 8-warps-split-128)",
+    "or (each_draw and 8-warps-split-128) or equal_scores",
     [("qwen3", "default")],
 )
 
@@ -92,6 +94,7 @@ def parts(given: Given) -> list[Part]:
     scale = given.scale
     q4_0, q4_k_m = scale.models[:2]
     sanitized = [("qwen3", "default"), ("qwen3", "barriers"), ("qwen2", "default"), ("qwen3", "wgmma")]
+    routed = [("gpt-oss", "default"), ("qwen3moe", "default")]
     scenario = [str(_DEVICE / "test_sanitize.py")]
 
     def bench(part: str, model: str, name: str = "", step: Any = None, **changes: Any) -> Step:
@@ -117,6 +120,10 @@ def parts(given: Given) -> list[Part]:
         "doctor": [bench("doctor", q4_0, "doctor"), tests("every path", scenario, sanitized)],
         "trained": list(_trained(given)),
         "headline": [bench("headline", model) for model in scale.models],
+        "experts": [
+            tests("every path with experts", [str(_DEVICE / "test_experts.py"), "-m", "not slow"], routed),
+            *(bench(part, model) for part in ("headline", "trace") for model in scale.expert_models),
+        ],
         "tests": [
             tests(
                 "quick tests", [str(_DEVICE), f"--ignore={server}", "-m", "not slow", *spread], QUICK_BUILDS

@@ -16,7 +16,7 @@ from monokernel import Engine, MonokernelError, SamplingParams
 from monokernel.bench.settings import Settings
 from monokernel.bench.store import save
 from monokernel.bench.subject import Subject
-from tests.device.drive import TOLERANCE, logits_of, reference, room, worst_error
+from tests.device.drive import TOLERANCE, reference_logits, worst_error
 
 QUESTION = "What is the capital of France?"
 #: Rounding may decide between two tokens whose logits in the reference are this close.
@@ -40,7 +40,7 @@ def measure(subject: Subject) -> dict[str, Any]:
             )
         tokens = [*prompt, *reply.token_ids[:-1]]
         ours = engine.logits(tokens)
-    expected = logits_of(reference(model.weights, room(1, len(tokens))), tokens)
+        expected = reference_logits(engine._device, model.weights, tokens)
     return {"question": QUESTION, "text": reply.text, "tuning": tuning} | check(
         ours, expected, reply.token_ids
     )

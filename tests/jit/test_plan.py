@@ -58,6 +58,23 @@ def test_a_shape_that_the_kernel_cannot_run_is_refused_by_name(change, problem):
         make_plan(weights, 90)
 
 
+@pytest.mark.parametrize(
+    ("experts", "chosen", "problem"), [(257, 2, "257 experts"), (64, 17, "uses 17 experts")]
+)
+def test_too_many_experts_are_refused(experts, chosen, problem):
+    with pytest.raises(MonokernelError, match=f"{problem}.*--device cpu"):
+        make_plan(outline_weights(Shape("qwen3moe", experts=experts, chosen=chosen).config()), 90)
+
+
+@pytest.mark.parametrize(("name", "gigabytes"), [("qwen3-30b-a3b", 1.81), ("gpt-oss-20b", 2.56)])
+def test_a_row_s_step_counts_only_its_own_experts(name, gigabytes):
+    """48 (18.9M + 8 x 4.72M) weights of 4.5 bits and 311M of 6.6; 24 (26.5M of 8.5 + 4 x 24.9M of 4.25) and
+    579M of 8.5. Routers add 16 bits for each of theirs."""
+    plan = make_plan(Synthetic.parse(name).outline(), 90)
+    assert plan.step_bytes / 1e9 == pytest.approx(gigabytes, abs=0.01)
+    assert plan.step_bytes < plan.most_step_bytes(2) < plan.most_step_bytes(16) < plan.weight_bytes
+
+
 def test_an_architecture_with_no_profile_is_refused():
     with pytest.raises(MonokernelError, match="no profile for sm_70"):
         make_plan(outline(), 70)

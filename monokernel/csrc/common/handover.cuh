@@ -4,6 +4,10 @@
 // the packet is its own flag. Nothing overwrites a packet too early, because its next value depends on the
 // output of every reader. One bit is enough, because each reader of a packet reads every write to it within a
 // step, and a grid barrier ends the step.
+//
+// With experts or windows, two layers' writes to a packet may come from different blocks. The second depends
+// on a read of the first, but only through relaxed accesses, for which PTX promises no order. See
+// docs/kernel.md.
 #pragma once
 #include "common/packet.cuh"
 #include "common/ptx.cuh"

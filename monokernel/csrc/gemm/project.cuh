@@ -15,7 +15,6 @@ namespace mk::gemm {
 //
 //   kStage, kTypes       its name for tracing, and the set of weight types among its matrices
 //   kTiles, kMatrices    its output tiles, and how many matrices meet in each (two for gate and up)
-//   own_tiles()          this block's count of them, if kTiles is 0 because they depend on the routing
 //   input()              where its activations arrive
 //   matrix(tile, m)      the table index of a tile's m-th matrix
 //   prepare(output)      the addresses and loads that `finish` needs, begun while the input is still awaited

@@ -55,17 +55,25 @@ struct Runs {
     return own.expert * kFfnTiles + own.tile;
   }
 
-  // The chunk from byte `at` of the segment on, without its padding. Each lane looks up one run. A run is
-  // longer than a warp's load, so a chunk meets fewer than 32, and each load reaches at most one more.
-  INLINE void load(Chunk& chunk, u32 at) const {
-    const u32 first = at / bytes, numbers = number(min(first + lane_id(), count - 1));
-    u32 nth = 0, within = at - first * bytes + lane_id() * 16;
+  // Where a chunk lies. A run is longer than a warp's load, so a chunk meets fewer than 32, and each lane
+  // looks up one.
+  struct Place {
+    u32 first, within, numbers;
+  };
+  INLINE Place find(u32 at) const {
+    const u32 first = at / bytes;
+    return {first, at - first * bytes + lane_id() * 16, number(min(first + lane_id(), count - 1))};
+  }
+
+  // All of it but the segment's padding.
+  INLINE void load(Chunk& chunk, Place place) const {
+    u32 nth = 0;
 #pragma unroll
     for (uint4& held : chunk.held) {
-      if (within >= bytes) within -= bytes, ++nth;
-      const u32 run = __shfl_sync(kAllLanes, numbers, nth);
-      if (first + nth < count) held = load_streaming(start + u64(run) * bytes + within);
-      within += 512;
+      if (place.within >= bytes) place.within -= bytes, ++nth;
+      const u32 run = __shfl_sync(kAllLanes, place.numbers, nth);
+      if (place.first + nth < count) held = load_streaming(start + u64(run) * bytes + place.within);
+      place.within += 512;
     }
   }
 };
@@ -83,9 +91,11 @@ INLINE void produce_routed_weights(const Launch& launch) {
       idle_while(launch, 20, [&] { return load_acquire_shared(&routing().written) == layers; });
     const Runs runs(launch, segment);
     const u32 bytes = uniform(runs.count * runs.bytes);
+    Runs::Place place = at < bytes ? runs.find(at) : Runs::Place{};
 #pragma unroll 1
-    for (; at < bytes; at += kProducerWarps * kChunkBytes) {
-      runs.load(copy, at);
+    while (at < bytes) {
+      runs.load(copy, place);
+      place = runs.find(at += kProducerWarps * kChunkBytes);  // while those loads are in flight
       deliver(launch, copy, consumed, position, slot);
       position += kProducerWarps * kChunkBytes, slot = (slot + kProducerWarps) % kRingChunks;
     }

@@ -41,18 +41,17 @@ struct Tiling {
   }
 };
 
+// A projection may overload this. It must if its tiles depend on the routing, which a kTiles of 0 says.
+template <class Projection>
+INLINE u32 own_tiles(const Projection&) {
+  return own_tile_count(Projection::kTiles);
+}
+
 // This block's share of a projection in this step, as one of its warps sees it.
 template <class Projection, class T>
 struct BlockShare {
   const Projection& p;
-  const u32 warp = uniform_warp_id(), rows = shared().step.rows, tiles = count_tiles();
-
-  INLINE u32 count_tiles() const {
-    if constexpr (T::kFixed)
-      return own_tile_count(Projection::kTiles);
-    else
-      return p.own_tiles();
-  }
+  const u32 warp = uniform_warp_id(), rows = shared().step.rows, tiles = own_tiles(p);
 
   // Gives the table entry of each accumulator's matrix, in the pass that begins with its tile `first`.
   INLINE auto entries(u32 first) const {

@@ -42,15 +42,19 @@ struct Router {
   INLINE auto input() const { return NormedInput{launch, 2u * layer + 1}.input(); }
   INLINE u32 matrix(u32, u32) const { return layer * kRoles + kFfnGate - 1; }
   INLINE Prepared prepare(const gemm::Output& out) const {
-    const bool live = out.live && out.index() < kExperts;
-    return {{live, out.row * kExperts + out.index()},
-            kExpertBias && live ? load_now(launch.offsets[layer].router + out.index()) : 0.0f};
+    const u32 expert = (out.tile + kBlocks - 1 - 2 * block_id()) * kTile + out.place();
+    const bool live = out.live && expert < kExperts;
+    return {{live, out.row * kExperts + expert},
+            kExpertBias && live ? load_now(launch.offsets[layer].router + expert) : 0.0f};
   }
   INLINE void finish(const Prepared& to, const float (&sums)[1]) const {
     const u64 packet = u64(layer_tag(layer)) << 32 | __float_as_uint(sums[0] + to.bias);
     if (to.packet) store_relaxed(launch.workspace->scores[layer][0] + to.packet.index, packet);
   }
 };
+
+// Its tiles are dealt from the last block, whose ring has the most room left.
+INLINE u32 own_tiles(const Router&) { return (Router::kTiles + block_id()) / kBlocks; }
 
 // Waits for a row's scores, whatever the hand-over, and leaves its choices in shared memory.
 INLINE void choose_for_row(const Launch& launch, int layer, u32 row) {
@@ -63,6 +67,7 @@ INLINE void choose_for_row(const Launch& launch, int layer, u32 row) {
       scores[i] = __uint_as_float(u32(packet)), stale |= u32(packet >> 32) ^ tag;
     });
     if (!__any_sync(kAllLanes, stale)) break;
+    if constexpr (kPollPause) sleep_ns(kPollPause);
   }
   const Choices choices(scores);
   each_own_expert([&](int i, u32 expert) {
@@ -139,7 +144,6 @@ struct ExpertGateUp {
     float weight, gate, up;
   };
 
-  INLINE u32 own_tiles() const { return uniform(gemm::RosterTile::own_count()); }
   INLINE auto input() const { return NormedInput{launch, 2u * layer + 1}.input(); }
   INLINE u32 matrix(u32, u32 m) const { return layer * kRoles + kFfnGate + m; }
   INLINE Prepared prepare(const gemm::Output& out) const {
@@ -159,6 +163,8 @@ struct ExpertGateUp {
                  phase_of(layer));
   }
 };
+
+INLINE u32 own_tiles(const ExpertGateUp&) { return uniform(gemm::RosterTile::own_count()); }
 
 // x += W input + weight * bias, for each of a row's experts.
 struct ExpertDown : Down {

@@ -35,7 +35,8 @@ INLINE uint4 apply(const Doctor& job, Probe probe, const uint4* in) {
       return {bits(c[0]), bits(c[1]), bits(c[2]), bits(c[3])};
     }
     case kProbeShuffles:
-      return {warp_sum(a.x), warp_max<4>(a.y), inclusive_sum(a.z), u32(count_lanes(a.w & 1))};
+      return {warp_sum(a.x), warp_max<4>(a.y) ^ highest_in_warp(a.x), inclusive_sum(a.z),
+              u32(count_lanes(a.w & 1))};
     case kProbeLoads: {
       prefetch_to_l2(in - lane_id(), 512);
       const uint4 nc = load_streaming(in), whole = load_relaxed(in), four = load_relaxed_four(&in->x);

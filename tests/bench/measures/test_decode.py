@@ -133,3 +133,11 @@ def test_a_prompt_that_should_be_cold_and_is_not_is_an_error():
         users.time_first_token(engine, prompt := list(range(20)))
         with pytest.raises(MonokernelError, match="reused 19 tokens of a prompt that should have 0"):
             users.time_first_token(engine, prompt)
+
+
+def test_a_step_of_gpt_oss_moves_four_experts_and_half_of_its_layers_windows():
+    weights = load_model("synthetic:gpt-oss-20b").outline
+    attention, experts = 2880 * (2 * 4096 + 2 * 512) * 34 // 32, 4 * 3 * 2880 * 2880 * 17 // 32
+    in_weights = 24 * (attention + 32 * 2880 * 4 + experts) + 201_088 * 2880 * 34 // 32
+    positions = 12 * (3000 + 2 * 1000) + 12 * 2 * 128
+    assert decode.step_bytes(weights, 4000, "f16", rows=2, shared=3000) == in_weights + 2048 * positions

@@ -215,5 +215,6 @@ def test_metrics_count_tokens_latencies_pages_and_hits(engine):
         "kv_pages": 4 * 2048 // 32,
         "kv_pages_used": 0,
         "kv_pages_cached": 3,
+        "kv_window_pages": 0,
     }
     assert {name: metrics[name] for name in expected} == expected
