@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from monokernel.bench.report.markdown import table
@@ -50,24 +51,38 @@ def render_targets(results: Results, *, linked: bool = False) -> str | None:
 
     If `linked`, a figure of Q4_0's that stands in a part's own table is a link to that.
     """
-    steps, turns = _steps(results), _turns(results)
-    if all(target.measured is None for target in steps + turns):
+    steps, turns, experts = _steps(results), _turns(results), _experts(results)
+    if all(target.measured is None for target in steps + turns + experts):
         return None
-    first, second = (
+    first, second, third = (
         table(["Case", "Measured", "Target", "Goal", "Outcome"], (target.cells(linked) for target in targets))
-        for targets in (steps, turns)
+        for targets in (steps, turns, experts)
     )
     return (
         "### Targets\n\nThey are set for Qwen3-1.7B in Q4_0 on an H100, with sampling on, f16 KV and a "
         f"context of 256 unless another is given. Steps are means.\n\n{first}\n\n"
-        f"Those for prompts and agents are set for Q4_K_M, with the default settings.\n\n{second}\n"
+        f"Those for prompts and agents are set for Q4_K_M, with the default settings.\n\n{second}\n\n"
+        f"With experts, for one user:\n\n{third}\n"
     )
 
 
+def _step(
+    results: Results, batch: int, context: int, shared: int = 0, model: str = MODEL
+) -> Mapping[str, Any]:
+    how = {"kv_type": "f16", "sampling": "sampled", "launch": "burst"}
+    return _find(results, "decode", "p99_us", model, batch=batch, context=context, shared=shared, **how)
+
+
+def _experts(results: Results) -> list[_Target]:
+    cases = ("Qwen3-30B-A3B, Q4_0", 1500, 1000), ("gpt-oss-20b, MXFP4", 1600, 1200)
+    return [
+        _Target(name, _step(results, 1, 256, 0, model).get("mean_us"), target, goal, "{:,.0f} µs")
+        for model, (name, target, goal) in zip(EXPERT_MODELS, cases, strict=True)
+    ]
+
+
 def _steps(results: Results) -> list[_Target]:
-    def step(batch: int, context: int, shared: int = 0, model: str = MODEL) -> Mapping[str, Any]:
-        how = {"kv_type": "f16", "sampling": "sampled", "launch": "burst"}
-        return _find(results, "decode", "p99_us", model, batch=batch, context=context, shared=shared, **how)
+    step = partial(_step, results)
 
     def mean(name: str, row: Mapping[str, Any], target: float, goal: float) -> _Target:
         return _Target(name, row.get("mean_us"), target, goal, "{:,.0f} µs", row.get("part"))
@@ -98,8 +113,6 @@ def _steps(results: Results) -> list[_Target]:
         _Target("A constrained step over a free one", step_cost, 0.1, None, "{:+.1%}"),
         _Target("A tool call over free text of its length", call_cost, 0, None, "{:+.1%}"),
         _Target("Qwen3-1.7B Q4_K_M within 8% of Q4_0, for one user", k_quant_cost, 0.08, None, "{:+.1%}"),
-        mean("Qwen3-30B-A3B, one user, a token", step(1, 256, 0, EXPERT_MODELS[0]), 1500, 1000),
-        mean("gpt-oss-20b, one user, a token", step(1, 256, 0, EXPERT_MODELS[1]), 1600, 1200),
     ]
 
 

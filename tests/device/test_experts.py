@@ -83,19 +83,19 @@ def test_a_row_of_nan_chooses_experts_and_harms_no_other(open_device, model):
         assert_same_bits(ours[3:], expected)
 
 
-@both
-def test_huge_inputs_of_the_experts_match_and_keep_their_bits(open_device, model):
+@pytest.mark.parametrize(("model", "gain", "huge"), [("gpt-oss", 2e4, {2}), ("qwen3moe", 3e3, {2, 3})])
+def test_huge_inputs_of_the_experts_match_and_keep_their_bits(open_device, model, gain, huge):
     """One input of the first layer's experts overflows f16, in some rows. Its router stays as it was."""
     weights = weights_of(model)
     first, *others = weights.layers
-    gains, router = np.where(np.arange(weights.config.hidden) == 5, 2e4, 1), first.matrices["ffn_gate_inp"]
+    gains, router = np.where(np.arange(weights.config.hidden) == 5, gain, 1), first.matrices["ffn_gate_inp"]
     softened = (router.data.view(np.float32) / gains).astype(np.float32).view(np.uint8)
     first = edited(
         first, ffn_norm=first.vectors["ffn_norm"] * gains, ffn_gate_inp=replace(router, data=softened)
     )
     weights = replace(weights, layers=(first, *others))
     device = assert_wide_is_stepwise(open_device, weights, length=48)
-    assert {2} | ({3} if model == "qwen3moe" else set()) <= set(huge_inputs(device))
+    assert huge <= set(huge_inputs(device))
     if model == "qwen3moe":  # With the clamp, the results would hang on a few gates near zero.
         assert_matches_reference(device, weights, some_tokens(22))
 

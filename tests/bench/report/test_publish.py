@@ -113,6 +113,15 @@ def test_each_target_is_judged_by_its_own_case():
     assert render_targets({"decode": results["decode"] | {"measured_on": "emulator"}}) is None
 
 
+def test_each_model_with_experts_has_a_target_of_its_own():
+    one = CELL | {"batch": 1, "mean_us": 1550}
+    results = {
+        f"headline@{name}": result(one, model=f"synthetic:{name}")
+        for name in ("qwen3-30b-a3b", "gpt-oss-20b")
+    }
+    assert outcomes(results, 2) == [("1,550 µs", "missed"), ("1,550 µs", "target met")]
+
+
 def test_prompts_and_agents_are_judged_on_q4_k_m_with_the_default_path_and_workload():
     q4_0, q4_k_m = "synthetic:qwen3-1.7b", "synthetic:qwen3-1.7b:Q4_K_M"
     cold = PREFILL | {"median_ms": 25, "wide_ms": 1, "steps_ms": 1}
