@@ -20,6 +20,7 @@ from monokernel.loader.text.messages import (
     normalise_messages,
 )
 from monokernel.loader.text.template import Options
+from monokernel.runtime.chat.parsers.reply_format import format_of
 from monokernel.runtime.chat.parsers.stream import PROMPT_END, ReplyParser
 from monokernel.runtime.chat.tools import Offer, schemas_of
 from monokernel.runtime.completion import Chunk, assistant_message
@@ -123,7 +124,7 @@ class Transcript:
         given = normalise_messages(messages)
         if self.turns:
             last = self.turns[-1]
-            added = self._end_of_reasoning()
+            added = self._up_to_answer()
             added += template.encode_after_reply(
                 given, system=self._system_text, reply=last.reply, earlier=self._before_reply(), **options
             )
@@ -180,7 +181,7 @@ class Transcript:
         result = replace(self, system=self._system_text, tokens=packed(), record=(), stale=False)
         if summary:
             result = result.ask([{"role": "user", "content": SUMMARY_REQUEST}], self.think)
-            ids = result._end_of_reasoning() + self.model.tokenizer.encode(summary)
+            ids = result._up_to_answer() + self.model.tokenizer.encode(summary)
             result = result.extend(ids, assistant_message(summary, "", []))
         return result._replayed(kept)
 
@@ -246,10 +247,21 @@ class Transcript:
         parser.sort(chunk, last=True)
         return chunk, parser.think_ending
 
-    def _end_of_reasoning(self) -> list[int]:
-        """A model that is shown a think block left open tends to leave its next one open too."""
-        _, ending = self._parse_last_reply()
-        return self.model.tokenizer.encode(ending, special=True) if ending else []
+    def _up_to_answer(self) -> list[int]:
+        """What the last reply lacks, if it stopped before its answer.
+
+        A model that is shown a think block left open tends to leave its next one open too. Where an answer
+        has a header, as gpt-oss's has, a message without one is malformed.
+        """
+        (chunk, lacking), tokenizer = self._parse_last_reply(), self.model.tokenizer
+        if (header := format_of(self.model).family.answer[0]) and not (chunk.text or chunk.tool_calls):
+            start = self.record[-1].reply_start
+            prompt = tokenizer.decode(self.tokens[max(start - PROMPT_END, 0) : start], special=True)
+            if not prompt.endswith(header) and header not in tokenizer.decode(
+                self.tokens[start:], special=True
+            ):
+                lacking += header
+        return tokenizer.encode(lacking, special=True) if lacking else []
 
 
 def _copy(value: Any) -> Any:

@@ -63,10 +63,10 @@ MXFP4 = OTHER_FAMILIES["gpt-oss"] | {
     "layout": "mxfp4",
     "quantization_config": {"quant_method": "mxfp4"},
 }
-#: llama.cpp always rounds the ends of YaRN's ramp to whole pairs. Here they are at 1.007 and 12.998.
+#: llama.cpp always rounds the ends of YaRN's ramp to whole pairs. Here they are whole already: 0 and 10.
 WHOLE_PAIRS = {
-    "rope_scaling": GPT_OSS_YARN | {"original_max_position_embeddings": 269},
-    "rope_theta": 10_400.0,
+    "rope_scaling": GPT_OSS_YARN | {"original_max_position_embeddings": 128},
+    "rope_theta": 15_449.0,
 }
 CHECKPOINTS = OTHER_FAMILIES | {
     "qwen3moe-fused": OTHER_FAMILIES["qwen3moe"] | {"layout": "fused"},

@@ -103,6 +103,9 @@ class Family:
     #: Neither of these two is part of the text. An aside is what the model says before it calls.
     answer: Around = ("", "")
     aside: Around = ("", "")
+    #: Other ways in which its models open the reasoning and the answer, which are read but never allowed.
+    think_slips: tuple[str, ...] = ()
+    answer_slips: tuple[str, ...] = ()
     #: A control token that may come before a call, and that no reader sees.
     cue: str = ""
     #: The start of an aside's ending, which may also come last in a reply. It is no part of the text.

@@ -104,6 +104,8 @@ class JsonCall:
         if isinstance(fields.get("function"), dict):  # As the tools were listed to it.
             fields = fields["function"]
         name, may_lack = fields.get(self.name), len(fields) == 1 and not self.bare
+        if fields.keys() == {"arguments"} and len(call.offered) == 1 and not self.bare:
+            (name,) = call.offered  # Small models leave out the name of the only tool.
         arguments = fields.get("arguments", fields.get("parameters", {} if may_lack else None))
         if isinstance(arguments, str):
             arguments = decode(arguments)

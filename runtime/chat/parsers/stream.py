@@ -30,8 +30,8 @@ class ReplyParser:
         self.format, self.offer = format, offer
         self._calls = CallReader(format, offer)
         family, prompt = format.family, "" if begun else prompt.rstrip()
-        self._think = format.think_endings
-        self._openers = [tag for tag, _ in (family.answer, family.aside) if tag]
+        self._think = format.think_endings | dict.fromkeys(family.think_slips, family.think[1])
+        self._openers = [tag for tag in (family.answer[0], family.aside[0], *family.answer_slips) if tag]
         self._closers = [tag.strip() for _, tag in (family.answer, family.aside) if tag]
         self._endings = [ending.strip() for ending in self._think.values()]
         #: Closing tags that may come once too often.

@@ -146,6 +146,12 @@ def test_what_is_no_well_formed_call_stays_text(reply):
         assert parse(pieces) == ("", reply, [])
 
 
+def test_a_tagged_call_without_a_name_is_of_the_only_tool():
+    for pieces in every_split('<tool_call>[{"arguments": {"a": 1}}]'):
+        assert parse(pieces, tools=["now"]) == ("", "", [("now", {"a": 1})])
+    assert parse(['{"arguments": {}}'], tools=["now"]) == ("", '{"arguments": {}}', [])
+
+
 PIECES = ["<think>", "</think>", "<tool_call>", "</tool_call>", NOW, NOW[11:-12], *'\n ;<{}"\\a', '"name":']
 PIECES += ["[THINK]", "[/THINK]", "[TOOL_CALLS]", "a[ARGS]{}", "<|tool_call|>", f"[{NOW[11:-12]}]", *"[]"]
 PIECES += ["```", "<function=now>", "<parameter=a>", "</parameter>", "</function>"]

@@ -16,9 +16,19 @@ _FORMS = (
     Form("", "<|channel|>commentary" + _TO, (Name(), *_TYPE, *_BODY)),
     Form("", _TO, (Name(), "<|channel|>commentary", Maybe(" json"), *_BODY)),
 )
-_SLIPS = (
-    Form("", _TO, (Name(), "<|channel|>", Maybe("commentary"), Maybe("analysis"), *_TYPE, *_BODY)),
-    Form("", "<|channel|>analysis" + _TO, (Name(), *_TYPE, Maybe("code"), *_BODY)),
+#: The recipient may come before either channel, or after it, or between two.
+_LOOSE = (Name(), Maybe("<|channel|>"), Maybe("commentary"), Maybe("analysis"), *_TYPE, Maybe("code"), *_BODY)
+_SLIPS = tuple(
+    Form("", first + _TO, _LOOSE) for first in ("", "<|channel|>commentary", "<|channel|>analysis")
+)
+
+_THINK, _ANSWER = "<|channel|>analysis<|message|>", "<|channel|>final<|message|>"
+#: A header that the model begins, and drops for another.
+_FALSE_STARTS = ("<|channel|>commentary", "<|channel|>commentary to=assistant")
+_TYPED_ANSWERS = tuple(
+    f"<|channel|>final{lead}{type}<|message|>"
+    for lead in (" <|constrain|>", "<|constrain|>", " ")
+    for type in ("json", "JSON")
 )
 
 FAMILIES = (
@@ -27,9 +37,11 @@ FAMILIES = (
         ("<|channel|>", "<|message|>"),
         _FORMS,
         _SLIPS,
-        think=("<|channel|>analysis<|message|>", _NEXT),
-        answer=("<|channel|>final<|message|>", ""),
+        think=(_THINK, _NEXT),
+        answer=(_ANSWER, ""),
         aside=("<|channel|>commentary<|message|>", _NEXT),
+        think_slips=tuple(start + _THINK for start in _FALSE_STARTS),
+        answer_slips=(*_TYPED_ANSWERS, *(start + _ANSWER for start in _FALSE_STARTS)),
         trailer="<|end|>",
     ),
 )
