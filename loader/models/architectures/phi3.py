@@ -4,13 +4,16 @@ from dataclasses import replace
 
 from monokernel.loader.models.architectures import Architecture
 from monokernel.loader.models.dense import dense_decoder, has_one_window
-from monokernel.loader.models.layers import Layer, ModelConfig
+from monokernel.loader.models.layers import FeedForward, Layer, ModelConfig
 from monokernel.loader.models.source import Source
 
 
 def describe(source: Source) -> ModelConfig:
     def fused(_: int, layer: Layer) -> Layer:
-        mixer, feed_forward = replace(layer.mixer, fused=True), replace(layer.feed_forward, fused=True)
+        mixer, feed_forward = (
+            replace(layer.mixer, fused=True),
+            FeedForward(layer.feed_forward.width, fused=True),
+        )
         return replace(layer, mixer=mixer, feed_forward=feed_forward)
 
     return dense_decoder(source, "halves", partial_rope=True, windowed=has_one_window(source)).with_layers(

@@ -18,6 +18,7 @@ from monokernel.loader.hub.fetch import _remove_abandoned
 from monokernel.loader.model import load_model
 from tests.loader.convert.checkpoints import tiny_checkpoint
 from tests.loader.hub.hub_server import Hub
+from tests.loader.test_llama_cpp import MXFP4
 from tests.loader.test_model import contents, split
 
 FILES = [
@@ -136,6 +137,15 @@ def test_safetensors_are_fetched_and_converted(hub, tmp_path):
         load_model("o/r:Q4_K_M")
     hub.down = True
     assert contents(convert("o/r", tmp_path / "out.gguf")) == contents(tmp_path / "source")
+
+
+def test_gpt_oss_is_fetched_without_its_other_copies_and_keeps_its_mxfp4(hub, tmp_path):
+    tiny_checkpoint(tmp_path / "source", shards=2, hidden_size=64, **MXFP4)
+    needed = files_in(tmp_path / "source")
+    hub.repos["o/r"] = needed | {"original/model.safetensors": b"spare", "metal/model.bin": b"spare"}
+    matrices = load_model("o/r").weights.layers[0].matrices
+    assert (matrices["ffn_up_exps"].type, matrices["attn_q"].type) == ("MXFP4", "Q8_0")
+    assert sorted(hub.downloaded) == sorted(needed)
 
 
 def test_an_unsupported_checkpoint_is_refused_before_its_weights_are_fetched(hub):
