@@ -61,7 +61,8 @@ def lay_out(plan: Plan) -> Tapes:
     ends = np.cumsum(_aligned(lengths))
     starts, end = np.concatenate([[0], ends[:-1]]), int(ends[-1])
 
-    places, shifts, segments, streamed = [], [], [], marks[0]
+    segments: list[tuple[NDArray[np.int64], NDArray[np.int64]]] = []
+    places, shifts, streamed = [], [], marks[0]
     for projection, placed, mark in zip(plan.projections, on_tapes, marks, strict=True):
         places += [starts[blocks][:, None] + offsets for blocks, offsets in placed]
         shifts += [np.zeros(1, np.int64)] * len(placed)

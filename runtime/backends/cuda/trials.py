@@ -33,7 +33,7 @@ def capacity_for(plan: Plan) -> Capacity:
     return Capacity(2, _MANY * plan.tuning.split, 4, plan.kv_type)
 
 
-def map_alike(device: Device, slot: int, pages: Sequence[int]) -> None:
+def map_alike(device: Executor | Device, slot: int, pages: Sequence[int]) -> None:
     """Gives the slot these pages of each pool. It is for a device so small that its pools have one size."""
     device.map_pages(slot, 0, pages)
     if device.capacity.window:
