@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from monokernel.jit.structs import BIAS, DRAFTER
 from monokernel.limits import LONGEST_MATCH, MAX_LOGIT_BIASES
@@ -51,13 +52,12 @@ class Slots:
     def set_tokens(self, slot: int, tokens: Sequence[int], prediction: Sequence[int]) -> None:
         if len(tokens) > self._capacity.max_context or not 0 <= slot < self._capacity.slots:
             raise ValueError(f"{len(tokens)} tokens in slot {slot} do not fit {self._capacity}.")
-        self._check_tokens(tokens)
-        self._check_tokens(prediction)
-        prediction, tail = prediction[: self._capacity.max_context], tokens[-LONGEST_MATCH:]
-        self._predictions[slot] = start = -1 - len(prediction)
-        text = [*[_PADDING] * (LONGEST_MATCH - len(tail)), *tail, *prediction, _GAP, *tokens]
+        sequence, predicted = self._checked(tokens), self._checked(prediction)[: self._capacity.max_context]
+        tail = sequence[-LONGEST_MATCH:]
+        self._predictions[slot] = start = -1 - len(predicted)
+        parts = (np.full(LONGEST_MATCH - len(tail), _PADDING), tail, predicted, [_GAP], sequence)
         first = slot * self.text_stride + start - LONGEST_MATCH
-        self._gpu.write(self._first_text + 4 * first, np.array(text, np.int32))
+        self._gpu.write(self._first_text + 4 * first, np.concatenate(parts, dtype=np.int32))
         drafter = np.zeros((), DRAFTER.dtype)
         drafter["cursor"] = start if len(prediction) else _NOWHERE
         self._gpu.write(self._drafters + slot * drafter.nbytes, drafter)
@@ -78,7 +78,7 @@ class Slots:
             distinct = dict(biases)
             if (count := len(distinct)) > MAX_LOGIT_BIASES:
                 raise ValueError(f"{count} logit biases exceed {MAX_LOGIT_BIASES}.")
-            self._check_tokens(list(distinct))
+            self._checked(list(distinct))
             with np.errstate(over="ignore"):
                 entries = np.array(list(distinct.items()), BIAS.dtype)
             self._written_biases.pop(slot, None)  # The write may be interrupted.
@@ -86,6 +86,9 @@ class Slots:
             self._written_biases[slot] = (biases, count)
         return count
 
-    def _check_tokens(self, tokens: Sequence[int]) -> None:
-        if len(tokens) and not 0 <= min(tokens) <= max(tokens) < self._vocab:
+    def _checked(self, tokens: Sequence[int]) -> NDArray[np.int64]:
+        """A request's tokens are an array, which NumPy reads with no Python for each of them."""
+        ids = np.asarray(tokens, np.int64)
+        if len(ids) and not 0 <= ids.min() <= ids.max() < self._vocab:
             raise ValueError(f"A token lies outside the vocabulary of {self._vocab}.")
+        return ids
