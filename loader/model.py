@@ -11,6 +11,7 @@ import numpy as np
 
 from monokernel.loader.gguf.files import GgufFile, Stamp, open_gguf
 from monokernel.loader.gguf.metadata import SAMPLING_KEYS, Metadata
+from monokernel.loader.hub import DEFAULT_MODEL as DEFAULT_MODEL
 from monokernel.loader.hub.resolve import Spec, resolve, spec_text
 from monokernel.loader.models.assemble import assemble
 from monokernel.loader.models.weights import Weights
@@ -19,7 +20,6 @@ from monokernel.loader.text.template import ChatTemplate
 from monokernel.loader.text.tokenizer import Tokenizer
 from monokernel.loader.text.vocabulary import Vocabulary, read_vocabulary
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _PENALTY_KEYS = {"repeat_penalty": "penalty_repeat", "repeat_window": "penalty_last_n"}
 
 
@@ -65,7 +65,11 @@ class Model:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer(self.metadata, self._vocabulary, self._pre_tokenizer)
+        return self._begun_tokenizer.built()
+
+    def begin_tokenizer(self) -> None:
+        """Do Python's share of building it now. The rest goes on beside the caller, until `tokenizer`."""
+        _ = self._begun_tokenizer
 
     @cached_property
     def template(self) -> ChatTemplate:
@@ -96,6 +100,10 @@ class Model:
         return defaults
 
     @cached_property
+    def _begun_tokenizer(self) -> Tokenizer:
+        return Tokenizer(self.metadata, self._vocabulary, self._pre_tokenizer)
+
+    @cached_property
     def _vocabulary(self) -> Vocabulary:
         return read_vocabulary(self.metadata)
 
@@ -113,7 +121,7 @@ def load_tokenizer(spec: Spec, *, pre_tokenizer: str | None = None) -> Tokenizer
     """Load just the tokenizer, so that vocabulary-only files and other architectures work too."""
     source = open_source(spec)
     metadata = source.metadata() if isinstance(source, Synthetic) else source.metadata
-    return Tokenizer(metadata, read_vocabulary(metadata), pre_tokenizer)
+    return Tokenizer(metadata, read_vocabulary(metadata), pre_tokenizer).built()
 
 
 def open_source(spec: Spec) -> GgufFile | Synthetic:

@@ -5,11 +5,14 @@ from __future__ import annotations
 import math
 import mmap
 import struct
+from array import array
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from monokernel.errors import MonokernelError
 from monokernel.loader.gguf.encodings import Encoding, encoding_of
@@ -127,13 +130,17 @@ def _check_placement(header: Header, alignment: int, reader: _Reader) -> None:
         )
 
 
-def _decode_strings(data: bytes) -> list[str]:
-    position, strings = 0, []
-    while position < len(data):
-        first = position + 8
-        position = first + _read_length(data, position)[0]
-        strings.append(data[first:position].decode("utf-8", "replace"))
-    return strings
+def _decode_strings(data: bytes, starts: NDArray[np.uint32]) -> list[str]:
+    """Each string's length lies at one of `starts`. All are decoded in one call, unless one holds a NUL."""
+    # MAX_HEADER_BYTES leaves a length's last byte zero, so that one stays as the separator.
+    kept = np.ones(len(data), bool)
+    for byte in range(7):
+        kept[starts + byte] = False
+    strings = str(np.frombuffer(data, np.uint8)[kept].data, "utf-8", "replace").split("\0")[1:]
+    if len(strings) == len(starts):
+        return strings
+    bounds = pairwise([*starts.tolist(), len(data)])
+    return [data[start + 8 : end].decode("utf-8", "replace") for start, end in bounds]
 
 
 class _Reader:
@@ -213,11 +220,12 @@ class _Reader:
         if self._strings > MAX_ITEMS:
             raise self.corrupt(f"its arrays hold more strings than the limit of {MAX_ITEMS:,}")
         # The hot loop of the parse. It checks no bounds: a bad length leaves `end` past the file.
-        buffer, end = self.buffer, self.position
+        buffer, end, starts = self.buffer, self.position, array("I")
         try:
             for _ in range(count):
+                starts.append(end)
                 end += 8 + _read_length(buffer, end)[0]
         except (struct.error, OverflowError):
             end += 8
         start = self.skip(end - self.position)
-        return LazyStrings(count, partial(_decode_strings, buffer[start:end]))
+        return LazyStrings(count, partial(_decode_strings, buffer[start:end], np.asarray(starts) - start))

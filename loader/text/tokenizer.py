@@ -57,6 +57,12 @@ class Tokenizer:
         self._spellings: dict[int, bytes] = {}
         self._recent = RecentTexts(self._words.encode, len(self))
 
+    def built(self) -> Tokenizer:
+        """Itself, once what is built on a thread is there. Otherwise the first `encode` waits, or raises."""
+        if isinstance(self._words, Bpe):
+            self._words.library()
+        return self
+
     def __len__(self) -> int:
         return len(self.vocabulary.tokens)
 

@@ -8,6 +8,8 @@ from contextlib import suppress
 import gguf
 import numpy as np
 import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
 
 from monokernel.errors import MonokernelError
 from monokernel.loader.gguf.encodings import ENCODINGS
@@ -40,6 +42,15 @@ def test_the_header_reads_as_the_gguf_package_reads_it(tiny):
     assert fields.keys() == ours.metadata.values.keys()
     for key, value in ours.metadata.values.items():
         assert np.array_equal(value.load() if hasattr(value, "load") else value, fields[key]), key
+
+
+@given(st.lists(st.binary(max_size=6) | st.text().map(str.encode)))
+@example([b"", b"a\xf0\x9f", b"", b"\xa6" * 70_000, "né".encode(), b""])
+@example([b"a\0", b"\0" * 8, b"b"])
+def test_each_string_of_an_array_is_decoded_as_if_alone(strings):
+    key = text(b"k") + struct.pack("<IIQ", 9, 8, len(strings)) + b"".join(map(text, strings))
+    expected = [string.decode("utf-8", "replace") for string in strings]
+    assert parse_header(header([key]), "test").metadata.strings("k") == expected
 
 
 def test_block_sizes_are_ggmls():

@@ -42,8 +42,8 @@ def eager(pre, extra=None):
 
 def whole(tokenizer, text):
     """One call of the library, or one run of SentencePiece's merges."""
-    if hasattr(words := tokenizer._words, "_library"):
-        return words._library.encode(text).ids
+    if hasattr(words := tokenizer._words, "library"):
+        return words.library().encode(text).ids
     symbols = words._merge(f" {text}".replace(" ", "▁")) if text else []
     return [token for symbol in symbols for token in words._spell(symbol)]
 

@@ -1,4 +1,5 @@
 import random
+import threading
 from functools import cache
 from itertools import pairwise, product
 
@@ -7,9 +8,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from monokernel.cache import cache_dir
 from monokernel.errors import MonokernelError
 from monokernel.loader.gguf.metadata import Metadata
 from monokernel.loader.model import load_model, load_tokenizer
+from monokernel.loader.text import bpe as bpe_module
 from monokernel.loader.text import spm
 from monokernel.loader.text.tokenizer import Tokenizer
 from monokernel.loader.text.vocabulary import FillIn, read_vocabulary
@@ -66,6 +69,56 @@ def test_a_long_stretch_is_encoded_once_and_callers_cannot_spoil_its_ids():
     tokenizer.encode(text).clear()
     tokenizer._words = None
     assert tokenizer.encode_parts([1, text, 2]) == [1, *expected, 2]
+
+
+@pytest.fixture
+def definitions(monkeypatch):
+    """A note for each definition that is made. Even the smallest is cached."""
+    made, make_one = [], bpe_module._definition
+    monkeypatch.setattr(bpe_module, "_CACHED_FROM", 0)
+    monkeypatch.setattr(bpe_module, "_definition", lambda *given: made.append(1) or make_one(*given))
+    return made
+
+
+def test_a_cached_definition_serves_only_the_same_tokens_markers_merges_and_splitting(definitions):
+    cases = [
+        ({"merges": ["a b", "b c"]}, "abc", ["ab", "c"]),
+        ({"merges": ["b c", "a b"]}, "abc", ["a", "bc"]),
+        ({"merges": ["1 2"]}, "12", ["1", "2"]),
+        ({"merges": ["1 2"], "pre": "gpt-2"}, "12", ["12"]),
+        ({"merges": ["< >"]}, "<>", ["<>"]),
+        ({"merges": ["< >"], "extra": {"<>": CONTROL}}, "<>", ["<", ">"]),
+        ({"extra": {"cat": NORMAL}, "pre": "llama-bpe"}, "dog", ["d", "o", "g"]),
+        ({"extra": {"dog": NORMAL}, "pre": "llama-bpe"}, "dog", ["dog"]),
+    ]
+    for options, text, expected in cases * 2:
+        assert pieces(bpe(**options), text) == expected
+    assert len(definitions) == len(cases)
+
+
+def test_a_definition_that_is_damaged_outdated_or_unwritable_is_made_again(definitions, monkeypatch):
+    def made_so_far():
+        assert pieces(bpe(merges=["a b"]), "ab") == ["ab"]
+        return len(definitions)
+
+    assert made_so_far() == 1
+    (entry,) = (cache_dir() / "tokenizers").iterdir()
+    entry.write_bytes(entry.read_bytes().replace(b'["a b"]', b"[]"))
+    assert (made_so_far(), made_so_far()) == (2, 2)
+    monkeypatch.setattr(bpe_module, "_CACHE_VERSION", 0)
+    assert made_so_far() == 3
+    monkeypatch.setenv("MONOKERNEL_CACHE", str(entry))
+    assert (made_so_far(), made_so_far()) == (4, 5)
+
+
+def test_a_begun_tokenizer_leaves_its_caller_free_and_fails_where_it_is_asked_for(monkeypatch):
+    go, build = threading.Event(), bpe_module._build
+    monkeypatch.setattr(bpe_module, "_build", lambda _, source: go.wait(60) and build("{", source))
+    (model := load_model("synthetic:tiny")).begin_tokenizer()
+    go.set()
+    for ask in (lambda: model.tokenizer, lambda: load_tokenizer("synthetic:tiny")):
+        with pytest.raises(MonokernelError, match="synthetic:tiny has an unusable BPE vocabulary"):
+            ask()
 
 
 def test_a_vocabulary_only_file_cannot_run():
