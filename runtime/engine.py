@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import os
 import reprlib
 import weakref
@@ -20,6 +19,7 @@ from monokernel.jit.tuning import Tuning
 from monokernel.limits import MAX_BURST, MAX_END_TOKENS, MAX_SLOTS
 from monokernel.loader.model import DEFAULT_MODEL, Model, load_model
 from monokernel.loader.text.messages import Think
+from monokernel.phases import spent_on
 from monokernel.runtime import checks
 from monokernel.runtime.backends.choose import check_device_name, open_device
 from monokernel.runtime.backends.interface import PREFILL_CHOICES
@@ -33,7 +33,7 @@ from monokernel.runtime.constraints.lexicon import Lexicon
 from monokernel.runtime.generation import Generation
 from monokernel.runtime.params import SamplingParams, resolve
 from monokernel.runtime.prompts import Messages, Prompt, Prompts, TokenIds, Tools
-from monokernel.runtime.pump import Pump
+from monokernel.runtime.pump import Pump, on_thread
 from monokernel.runtime.reply import Reply
 from monokernel.runtime.scheduler.runner import Runner, Stats
 from monokernel.runtime.scoring import Consumer, Scoring
@@ -68,6 +68,7 @@ class Engine:
         prefill: str = "auto",
         _tuning: Tuning | None = None,
     ) -> None:
+        spent_on("imports")
         check_device_name(device)
         self.kv_type = checks.choice("kv_type", kv_type, "f16", "q8")
         self.speculate = checks.choice("speculate", speculate, "off", "lookup")
@@ -80,13 +81,15 @@ class Engine:
             raise MonokernelError(f"model must be a path or a name, not {reprlib.repr(model)}.")
         elif pre_tokenizer is not None or chat_template is not None:
             raise MonokernelError("Give pre_tokenizer and chat_template to load_model, not with its result.")
+        spent_on("file")
 
         self._model = model
         self.model_name = model.name
         if model.synthetic:
             progress.notice(f"{model.name} is synthetic: its weights are random, so its text means nothing.")
         self._end_tokens = frozenset(model.end_tokens)
-        self.tokenizer = model.tokenizer
+        model.begin_tokenizer()
+        spent_on("tokenizer")
         self.config = model.outline.config
         self.max_context = context_size(max_context, self.config)
         if self.max_context > (trained := self.config.context_length):
@@ -97,8 +100,11 @@ class Engine:
         model.check_unchanged()
         self._device = open_device(device, model.weights, capacity, watched, _tuning)
         try:
+            spent_on("device")
             model.check_unchanged()
-        except MonokernelError:
+            self.tokenizer = model.tokenizer
+            spent_on("tokenizer")
+        except BaseException:
             self._device.close()
             raise
         #: "cpu" or "cuda:N".
@@ -151,7 +157,7 @@ class Engine:
         """As `generate`, but it renders and tokenizes on a thread. If it is cancelled, nothing is queued."""
         asked = Prompt(prompt, tools, think, template_args, continue_final_message, parse_special)
         arguments = asked, params, tool_choice, parallel_tool_calls, prediction
-        return self._start(await asyncio.to_thread(self._prepare, *arguments))
+        return self._start(await on_thread(self._prepare, *arguments))
 
     def count_tokens(
         self,
@@ -179,7 +185,7 @@ class Engine:
     ) -> int:
         """As `count_tokens`, on a thread."""
         asked = Prompt(prompt, tools, think, template_args, continue_final_message, parse_special)
-        return await asyncio.to_thread(self._prompts.count, asked)
+        return await on_thread(self._prompts.count, asked)
 
     def session(
         self,
@@ -205,9 +211,7 @@ class Engine:
         template_args: Mapping[str, Any] | None = None,
     ) -> Session:
         """As `session`, but it tries the system text and the tools in the template on a thread."""
-        return await asyncio.to_thread(
-            self.session, system, tools=tools, think=think, template_args=template_args
-        )
+        return await on_thread(self.session, system, tools=tools, think=think, template_args=template_args)
 
     def load_session(self, path: str | os.PathLike[str]) -> Session:
         """Go on with a session that was saved under a model with the same vocabulary."""

@@ -1,13 +1,29 @@
-"""Drives the runner for coroutines, which must not wait for a step themselves."""
+"""Drives the runner for coroutines, which must not wait for a step themselves.
+
+Only a coroutine imports asyncio here, so that a program which has none starts sooner.
+"""
 
 from __future__ import annotations
 
-import asyncio
 import threading
+from collections.abc import Callable
 from contextlib import suppress
+from typing import TYPE_CHECKING, ParamSpec, TypeVar
 
 from monokernel.runtime.reply import Reply
 from monokernel.runtime.scheduler.runner import Runner
+
+if TYPE_CHECKING:
+    import asyncio
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+async def on_thread(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+    import asyncio
+
+    return await asyncio.to_thread(function, *args, **kwargs)
 
 
 class Pump:
@@ -26,6 +42,8 @@ class Pump:
 
     async def wait(self, reply: Reply, chunks: float) -> None:
         """Return once `reply` is done or has that many chunks. Cancelling the task cancels the reply."""
+        import asyncio
+
         future: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         try:
             with self._lock:

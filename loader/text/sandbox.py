@@ -53,6 +53,11 @@ class _Worker:
                 self.stop()
                 raise
 
+    def start(self) -> None:
+        """If that fails, the first request tries again and tells why."""
+        with self._lock, suppress(OSError):
+            self._process = self._process or _start()
+
     def stop(self) -> None:
         process, self._process = self._process, None
         if process:
@@ -108,6 +113,11 @@ def _run(source: str, variables: dict[str, Any] | None) -> dict[str, Any]:
     if "error" in answer:
         raise RejectedError(answer["error"])
     return answer
+
+
+def start_early() -> None:
+    """Let the process start beside the caller's other work."""
+    _worker.start()
 
 
 def variables_read(source: str) -> frozenset[str]:

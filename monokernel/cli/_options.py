@@ -10,13 +10,12 @@ from typing import Any
 import click
 
 from monokernel.cli._text import read_text
+from monokernel.loader.hub import DEFAULT_MODEL
 
 Command = Callable[..., None]
 
 
 def _default_model(_context: click.Context, _parameter: click.Parameter, value: str | None) -> str:
-    from monokernel.loader.model import DEFAULT_MODEL
-
     return DEFAULT_MODEL if value is None else value
 
 

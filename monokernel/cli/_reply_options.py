@@ -12,6 +12,7 @@ import click
 
 from monokernel.cli._options import engine_arguments, engine_options, together, use_one_blas_thread
 from monokernel.cli._text import argument_text, read_text
+from monokernel.early_context import early_context
 
 if TYPE_CHECKING:
     from monokernel.loader.text.messages import Think
@@ -89,10 +90,16 @@ class ReplyOptions:
         sampling["logit_bias"] = dict(map(_bias, sampling["logit_bias"]))
         return cls(system and argument_text("--system", system), think, SamplingParams(**sampling), arguments)
 
-    def open_engine(self) -> Engine:
-        from monokernel.runtime.engine import Engine
+    def open_engine(self, *, templated: bool = True) -> Engine:
+        """The card's context and the template's process start beside the imports."""
+        with early_context(self.engine_arguments["device"]):
+            from monokernel.loader.text import sandbox
 
-        return Engine(max_batch=1, **self.engine_arguments)
+            if templated:
+                sandbox.start_early()
+            from monokernel.runtime.engine import Engine
+
+            return Engine(max_batch=1, **self.engine_arguments)
 
 
 def sampling_of(options: dict[str, Any]) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from monokernel.cli._options import encoding_option
 from monokernel.cli._reply import ctrl_c_cancels, report, stream
 from monokernel.cli._reply_options import ReplyOptions, check_one_reads_stdin, reply_options
 from monokernel.cli._text import argument_text, notice_unread_stdin, read_text, write_text
+from monokernel.phases import spent_on
 
 _TEMPLATE_OPTIONS = ("system", "think", "reasoning_effort", "chat_template", "chat_template_file")
 
@@ -69,10 +70,11 @@ def command(
     if options.system is not None:
         messages.insert(0, {"role": "system", "content": options.system})
 
-    with options.open_engine() as engine:
+    with options.open_engine(templated=not raw) as engine:
         generation = engine.generate(
             text if raw else messages, options.params, think=options.think, prediction=predicted
         )
+        spent_on("prompt")
         with ctrl_c_cancels(generation):
             completion = generation.result() if as_json else stream(generation)
     if as_json:

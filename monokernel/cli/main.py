@@ -12,6 +12,7 @@ import click
 
 import monokernel.cli
 from monokernel.errors import MonokernelError
+from monokernel.progress import line_by_line
 
 # A shell reports a death by SIGINT as this status.
 _INTERRUPTED = 130
@@ -32,7 +33,8 @@ class _Commands(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            return super().invoke(ctx)
+            with line_by_line():
+                return super().invoke(ctx)
         except MonokernelError as error:
             raise click.ClickException(str(error)) from error
         except BrokenPipeError:

@@ -7,10 +7,11 @@ import json
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import suppress
 from dataclasses import astuple, dataclass, replace
 from functools import cache
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -103,9 +104,9 @@ def wide_kernel(plan: Plan, wgmma: bool = False) -> Source:
     return Source(programs, ring_of(plan).shared_bytes)
 
 
-def compile_kernels(kernels: Sequence[Source]) -> list[Binary]:
-    """A build that spills gives way to a lean one that spills less."""
-    binaries = compile_programs([kernel.programs[0] for kernel in kernels])
+def compile_kernels(kernels: Sequence[Source], later: Iterable[Program] = ()) -> list[Binary]:
+    """A build that spills gives way to a lean one that spills less. `later` is as for `compile_programs`."""
+    binaries = compile_programs([kernel.programs[0] for kernel in kernels], later)
     for lean in (1, 2):
         spilling = [i for i, b in enumerate(binaries) if b.spill_bytes and lean < len(kernels[i].programs)]
         for i, leaner in zip(
@@ -115,20 +116,40 @@ def compile_kernels(kernels: Sequence[Source]) -> list[Binary]:
     return [replace(b, shared_bytes=k.shared_bytes) for b, k in zip(binaries, kernels, strict=True)]
 
 
+def repack_program(types: Iterable[str], arch: int) -> Program:
+    return Program("repack.cu", repack_header(types), arch)
+
+
 def compile_repack(types: Iterable[str], arch: int) -> Binary:
-    return compile_programs([Program("repack.cu", repack_header(types), arch)])[0]
+    return compile_programs([repack_program(types, arch)])[0]
 
 
-def compile_programs(programs: Sequence[Program]) -> list[Binary]:
-    """Those that are not cached compile side by side, since NVRTC releases the GIL."""
+def compile_programs(programs: Sequence[Program], later: Iterable[Program] = ()) -> list[Binary]:
+    """Those that are not cached compile side by side, since NVRTC releases the GIL.
+
+    Cores that they leave idle put the first of `later` in the cache. It is not read if all are cached.
+    """
     binaries = {program: binary for program in programs if (binary := _cached(program))}
     if missing := list(dict.fromkeys(program for program in programs if program not in binaries)):
-        label = f"Compiling {missing[0].name} for sm_{missing[0].arch}"
-        with progress(label, total=len(missing)) as advance, ThreadPoolExecutor(os.cpu_count()) as pool:
-            for program, binary in zip(missing, pool.map(_compile, missing), strict=True):
-                binaries[program] = binary
-                advance()
+        cores = len(os.sched_getaffinity(0))
+        others = (program for program in later if program not in missing and not _cached(program))
+        binaries |= _compile_side_by_side([*missing, *islice(others, max(cores - len(missing), 0))], cores)
     return [binaries[program] for program in programs]
+
+
+def _compile_side_by_side(programs: Sequence[Program], cores: int) -> dict[Program, Binary]:
+    name, *others = {program.name for program in programs}
+    label = f"Compiling {'the kernels' if others else name} for sm_{programs[0].arch}"
+    with progress(label, len(programs), units="builds") as advance:
+        pool = ThreadPoolExecutor(cores)
+        try:
+            jobs = {program: pool.submit(_compile, program) for program in programs}
+            for job in as_completed(jobs.values()):
+                job.result()
+                advance()
+        finally:
+            pool.shutdown(cancel_futures=True)
+    return {program: job.result() for program, job in jobs.items()}
 
 
 @cache

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import os
 import threading
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
@@ -25,6 +24,7 @@ from monokernel.runtime.completion import assistant_message, joined
 from monokernel.runtime.generation import Generation
 from monokernel.runtime.params import SamplingParams
 from monokernel.runtime.prompts import Messages, TokenIds, Tools
+from monokernel.runtime.pump import on_thread
 from monokernel.runtime.reply import Reply
 
 if TYPE_CHECKING:
@@ -164,7 +164,7 @@ class Session:
     async def aappend(self, content: str | TokenIds) -> None:
         """As `append`, but it tokenizes on a thread."""
         with self._alone():
-            state = await asyncio.to_thread(self._appended, content)
+            state = await on_thread(self._appended, content)
             self._check_open()
             self._state = state
 
@@ -229,10 +229,10 @@ class Session:
                 return 0
             text: object = summary
             if summary is True:
-                reply = await asyncio.to_thread(self._summary_reply, plan, params)
+                reply = await on_thread(self._summary_reply, plan, params)
                 text = plan.summary_in(await self._engine._start(reply).aresult())
             elif callable(summary):
-                text = await asyncio.to_thread(lambda: summary(plan.old_messages()))
+                text = await on_thread(lambda: summary(plan.old_messages()))
                 text = await text if isawaitable(text) else text
             self._state = await self._on_thread(self._compacted, plan, text)
             return plan.dropped
@@ -306,7 +306,7 @@ class Session:
 
     async def _on_thread(self, work: Callable[..., _Result], *arguments: object) -> _Result:
         """Give `work` the transcript. Getting that may take a step, so the thread does it."""
-        result = await asyncio.to_thread(lambda: work(self._idle(), *arguments))
+        result = await on_thread(lambda: work(self._idle(), *arguments))
         self._check_open()
         return result
 

@@ -31,13 +31,17 @@ _MOST_ROUNDS = 2**16
 _COUNTS = 3
 
 
+def program(plan: Plan) -> Program:
+    config = kernel_header(plan, 8, extra=[enum_source(Probe), _JOB.source])
+    return Program("probes/doctor.cu", config, plan.arch)
+
+
 class Kernels:
     """They are compiled with the plan's configuration, so the barrier under test is the kernel's own."""
 
     def __init__(self, gpu: Gpu, plan: Plan) -> None:
         self._gpu, self._plan = gpu, plan
-        config = kernel_header(plan, 8, extra=[enum_source(Probe), _JOB.source])
-        cubin = compile_programs([Program("probes/doctor.cu", config, plan.arch)])[0].cubin
+        cubin = compile_programs([program(plan)])[0].cubin
         self._primitive = gpu.load(cubin, "primitive", 32)
         threads = 32 * plan.tuning.warps
         self._tear = gpu.load(cubin, "tear_words", threads)

@@ -1,5 +1,8 @@
 """The compile cache, on a kernel that compiles at once."""
 
+import os
+import re
+import sys
 from dataclasses import replace
 
 import pytest
@@ -11,6 +14,7 @@ from monokernel.jit.header import kernel_header
 from monokernel.jit.plan import make_plan
 from monokernel.loader.synthetic.shapes import Shape
 from monokernel.loader.synthetic.weights import random_weights
+from monokernel.progress import line_by_line
 
 PROGRAM = Program("small.cu", "constexpr int kSize = 1;", 90)
 SOURCE = """
@@ -46,6 +50,39 @@ def test_the_second_build_comes_from_the_cache(build):
     first, compiled = build()
     assert compiled and first.cubin.startswith(b"\x7fELF") and first.registers > 0
     assert build() == (first, False)
+
+
+def sized(*sizes):
+    return [replace(PROGRAM, config=f"constexpr int kSize = {size};") for size in sizes]
+
+
+def test_a_command_logs_each_build_and_a_library_only_the_start(files, capsys):
+    compile_programs(sized(1, 2))
+    assert capsys.readouterr() == ("", "Compiling small.cu for sm_90...\n")
+    with line_by_line():
+        compile_programs(sized(2, 3, 4))
+    out, err = capsys.readouterr()
+    lines = (
+        r"Compiling small\.cu for sm_90\.\.\.",
+        *(rf"  {n} of 2 builds done after \d+ s" for n in (1, 2)),
+    )
+    assert not out and re.fullmatch("\n".join(lines) + "\n", err)
+
+
+def test_a_terminal_shows_the_count_of_builds_and_a_clock(files, capsys, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    monkeypatch.setenv("TERM", "xterm")
+    compile_programs(sized(1, 2))
+    out, err = capsys.readouterr()
+    assert not out and all(text in err for text in ("0 of 2 builds", "2 of 2 builds", "0:00:0"))
+
+
+def test_idle_cores_compile_what_comes_later_but_a_cached_start_compiles_nothing(files, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(3))
+    first, *later = sized(1, 2, 3, 4)
+    for _ in range(2):
+        assert compile_programs([first], [first, *later]) == compile_programs([first])
+        assert [program.cache_path.exists() for program in later] == [True, True, False]
 
 
 def test_a_stack_frame_is_reported(build):

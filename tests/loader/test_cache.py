@@ -10,7 +10,7 @@ import pytest
 
 from monokernel.cache import cache_dir, replacing, write_atomically
 from monokernel.errors import MonokernelError
-from monokernel.progress import notice, progress
+from monokernel.progress import notice, progress, progress_if_slow
 
 
 def test_the_environment_moves_the_cache(tmp_path, monkeypatch):
@@ -137,3 +137,11 @@ def test_progress_goes_to_stderr_and_leaves_stdout_alone(capsys, monkeypatch, te
     assert "Packing [a]" in err
     assert err.endswith("Done\n")
     assert ("50%" in err) == terminal
+
+
+@pytest.mark.parametrize(("seconds", "shown"), [(3600, ""), (0, "Uploading...\n")])
+def test_work_that_is_usually_quick_shows_only_once_it_is_slow(capsys, seconds, shown):
+    with progress_if_slow("Uploading", 2, seconds) as advance:
+        advance()
+        advance()
+    assert capsys.readouterr() == ("", shown)

@@ -39,8 +39,24 @@ def test_generating_and_chatting_load_no_package_of_the_server_the_commands_or_t
         "h11",
         "prometheus_client",
     }
-    assert "llguidance" not in loaded
+    assert not loaded & {"llguidance", "asyncio"}
     assert not loaded & (server | {"monokernel.cli", "monokernel.bench", "click", "huggingface_hub", "torch"})
+
+
+def test_generate_sets_up_blas_and_starts_the_context_before_numpy_loads():
+    code = """
+import sys
+from monokernel.cli import _reply_options, main
+
+def early_context(device):
+    print(*sys.modules)
+    sys.exit()
+
+_reply_options.early_context = early_context
+main.main(["generate", "Hi"])
+"""
+    loaded = loaded_by(code)
+    assert "monokernel.cli.generate" in loaded and "numpy" not in loaded
 
 
 def test_the_cuda_backend_shares_no_code_with_its_oracle():

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 
 from monokernel.errors import MonokernelError
 from monokernel.jit.builds import Build, unspilled
-from monokernel.jit.compiler import compile_kernels, compile_plans, step_kernel, wide_kernel
+from monokernel.jit.compiler import compile_kernels, compile_plans, repack_program, step_kernel, wide_kernel
 from monokernel.jit.plan import Plan, make_plan
 from monokernel.jit.tape import lay_out
 from monokernel.jit.tuned import load_tuned
@@ -15,6 +16,7 @@ from monokernel.jit.tuning import Tuning
 from monokernel.jit.wide import has_wgmma
 from monokernel.limits import MAX_ROWS, NARROW_ROWS
 from monokernel.loader.models.weights import Weights
+from monokernel.phases import spent_on
 from monokernel.runtime.backends.cuda import card, first_use, memory, wide_check
 from monokernel.runtime.backends.cuda.driver import Gpu
 from monokernel.runtime.backends.cuda.executor import POLL_LIMIT, Executor
@@ -46,6 +48,7 @@ class CudaDevice(Executor):
         def attempt() -> None:
             gpu = Gpu(index)
             try:
+                spent_on("context")
                 build, addresses, fitted, wide = _load(gpu, weights, capacity, tuning, checked)
                 Executor.__init__(self, gpu, build, addresses, fitted, end_tokens, POLL_LIMIT, wide)
             except BaseException:
@@ -84,26 +87,32 @@ def _load(
     pace = estimate_pace(plan, card.peak_bandwidth(gpu), card.hertz(gpu))
 
     forms = wide_forms(plan, checked) if wide_tokens else []
+    spent_on("plan")
+    repack = repack_program({matrix.type for matrix in plan.matrices}, plan.arch)
     narrow, full, *wide = compile_kernels(
         [
             step_kernel(plan, NARROW_ROWS),
             step_kernel(plan, MAX_ROWS),
             *(wide_kernel(plan, form) for form in forms),
-        ]
+        ],
+        later=chain(first_use.programs(plan) if checked else (), [repack]),
     )
     build, wide_builds = Build(plan, [narrow, full]), list(map(WideBuild, wide, forms))
     if not tuning and (modest := unspilled(plan, build.binaries[0])):
         build = Build(modest, compile_plans([modest]))
+    spent_on("kernels")
 
     uploaded: dict[str, int] = {}
 
     def upload(context: int) -> dict[str, int]:
         """The first call does it, with a RoPE table for at least that context."""
         if not uploaded:
+            spent_on("check")
             uploaded.update(upload_weights(gpu, weights, plan, tapes, max(context, capacity.max_context)))
             if wide_tokens:
                 uploaded["places"] = gpu.upload(tapes.round_places(plan.tuning.warps))
             gpu.synchronize()  # The check reads the weights from other streams.
+            spent_on("upload")
         return uploaded
 
     if checked:
@@ -112,6 +121,7 @@ def _load(
     if checked and costs:
         check = wide_check.WideCheck(build, gpu, upload, costs)
         chosen, costs = check.choose(wide_builds, required=capacity.prefill == "wide")
+    spent_on("check")
     return build, upload(capacity.max_context), replace(capacity, pace=pace, wide=costs), chosen
 
 

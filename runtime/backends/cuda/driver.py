@@ -11,10 +11,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from monokernel import early_context
 from monokernel.cuda_packages import DRIVER_LIBRARY, OLDEST_CUDA, driver_version, install_command
 from monokernel.errors import MonokernelError
 from monokernel.jit.compiler import nvrtc_version
 from monokernel.jit.nvrtc import cuda12_library
+from monokernel.phases import spent_on
 
 OLDEST_ARCH = 75
 
@@ -34,6 +36,8 @@ def api() -> Any:
         from cuda.bindings import driver
     except ImportError as error:
         raise NoGpuError(f"cuda-python cannot be imported ({error}). Run `{install_command()}`.") from error
+    spent_on("imports")
+    early_context.wait()
     try:
         (status,) = driver.cuInit(0)
     except Exception as error:  # Its type does not tell a missing driver from a broken cuda-python.
@@ -148,6 +152,7 @@ class Gpu:
         self._context = call(cu.cuDevicePrimaryCtxRetain, self._device)
         self._cleanups["context"] = lambda: cu.cuDevicePrimaryCtxRelease(self._device)
         try:
+            early_context.release()
             self.make_current()
             self.stream = call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING.value)
             self._cleanups["stream"] = lambda: cu.cuStreamDestroy(self.stream)

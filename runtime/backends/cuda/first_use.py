@@ -10,7 +10,7 @@ from functools import cached_property, partial
 
 from monokernel.errors import MonokernelError
 from monokernel.jit.builds import Build
-from monokernel.jit.compiler import compile_plan, compile_plans
+from monokernel.jit.compiler import Program, compile_plan, compile_plans, step_kernel
 from monokernel.jit.plan import Plan
 from monokernel.limits import MAX_ROWS
 from monokernel.progress import notice, progress
@@ -18,7 +18,7 @@ from monokernel.runtime.backends.cuda import card, trials
 from monokernel.runtime.backends.cuda.driver import DriverError, Gpu
 from monokernel.runtime.backends.cuda.executor import Executor
 from monokernel.runtime.backends.cuda.verdicts import Verdict, Verdicts, digest
-from monokernel.runtime.doctor.kernels import Kernels
+from monokernel.runtime.doctor.kernels import Kernels, program
 from monokernel.runtime.doctor.primitives import PRIMITIVES, check_primitive
 
 #: For each of the two stress tests. Their launches double in length, so the last may take as long again.
@@ -76,6 +76,12 @@ def choose_build(wanted: Build, gpu: Gpu, upload: Upload) -> Build:
     if found:  # Only now is it clear that the plain forms were not the ones at fault.
         _retreat(verdicts, wanted, gpu.name, found)
     return plain
+
+
+def programs(plan: Plan) -> Iterator[Program]:
+    """What the check of this plan compiles, the slowest first."""
+    yield step_kernel(replace(plan, tuning=plan.tuning.plain), MAX_ROWS).programs[0]
+    yield program(plan)
 
 
 def _retreat(verdicts: Verdicts, build: Build, name: str, failure: CheckFailure) -> bool:

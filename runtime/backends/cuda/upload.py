@@ -14,7 +14,7 @@ from monokernel.jit.structs import REPACK, TAPE_SPAN, offsets_struct
 from monokernel.jit.tape import Tapes
 from monokernel.loader.models.source import Vector
 from monokernel.loader.models.weights import Matrix, Weights
-from monokernel.progress import progress
+from monokernel.progress import progress_if_slow
 from monokernel.runtime.backends.cuda.driver import Gpu
 
 _THREADS = 128
@@ -70,7 +70,7 @@ def _repack(gpu: Gpu, weights: Weights, plan: Plan, tapes: Tapes, addresses: dic
     matrices = weights.matrices
     # Those of one stock follow each other, and the rest keep the order of the file.
     order = sorted(enumerate(matrices), key=lambda item: id(item[1].stock))
-    with progress("Uploading weights", total=sum(m.data.size for m in matrices)) as advance:
+    with progress_if_slow("Uploading weights", sum(m.data.size for m in matrices)) as advance:
         for index, matrix in order:
             source = addresses["embedding"]
             if matrix is not weights.embedding:
