@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Set
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -49,6 +50,11 @@ class Preparation:
         if "decode" in parts:
             self.plans.append(subject.plan("q8"))
             self.wide.append((self.plans[-1], False))
+            if large_model := subject.settings.cases_apart[1]:
+                with closing(subject.beside(large_model)) as large:
+                    if large.holds(subject.settings.contexts[0]):
+                        self.plans.append(large.plan())
+                        self.wide.append((self.plans[-1], False))
         if "constrained" in parts:
             self.jobs.append(partial(compile_guided, plan))
         if "trace" in parts:

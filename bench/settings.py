@@ -20,6 +20,8 @@ HEADLINE_MODELS = (
 )
 #: Those that the targets for experts are set for.
 EXPERT_MODELS = ("synthetic:qwen3-30b-a3b", "synthetic:gpt-oss-20b")
+#: The two cases whose target is a share of the card's bandwidth.
+LONG_CONTEXT, LARGE_MODEL = 32_768, HEADLINE_MODELS[2]
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +37,9 @@ class Settings:
     batches: tuple[int, ...] = (1, 2, 4, 8, 10, 16)
     #: In rising order. The first is the headline, and users share three quarters of the last.
     contexts: tuple[int, ...] = (256, 1024, 2048, 3072, 4096)
+    #: `decode` also times one user at this context, and one on this model. See `cases_apart`.
+    long_context: int | None = None
+    large_model: str | None = None
     steps: int = 128
     #: In rising order. The last is also what `compare` prefills, and what deltas and agents' turns follow.
     prompts: tuple[int, ...] = (256, 3072)
@@ -63,6 +68,17 @@ class Settings:
     def shared(self) -> int:
         """The tokens of the last context that users have in common, where they share any."""
         return self.contexts[-1] * 3 // 4
+
+    @property
+    def cases_apart(self) -> tuple[int | None, str | None]:
+        """The long context goes with the default grid, and the large model with the default model too."""
+        default = Settings()
+        whole = (self.batches, self.contexts) == (default.batches, default.contexts)
+        usual = whole and (self.model.removesuffix(":Q4_0"), self.device) == (default.model, default.device)
+        return (
+            self.long_context or (LONG_CONTEXT if whole else None),
+            self.large_model or (LARGE_MODEL if usual else None),
+        )
 
     @property
     def agent_case(self) -> dict[str, int]:

@@ -19,13 +19,17 @@ from monokernel.errors import MonokernelError
 from monokernel.jit.builds import unspilled
 from monokernel.jit.compiler import compile_plan, nvrtc_version
 from monokernel.jit.plan import Plan, make_plan
+from monokernel.jit.tape import lay_out
 from monokernel.jit.tuned import load_tuned
 from monokernel.jit.tuning import MEASURED, Tuning, default_tuning
 from monokernel.loader.model import Model, display_name, load_model
 from monokernel.loader.synthetic.shapes import PREFIX, Synthetic, write_synthetic
+from monokernel.runtime.backends.cuda import memory
 from monokernel.runtime.backends.cuda.device import CudaDevice
 from monokernel.runtime.backends.cuda.driver import Gpu
+from monokernel.runtime.backends.cuda.upload import staging_bytes
 from monokernel.runtime.engine import Engine
+from monokernel.runtime.sizes import kv_capacity
 
 #: The folder that holds the package. In a checkout, that is its root.
 ROOT = Path(monokernel.__file__).resolve().parent.parent
@@ -103,6 +107,23 @@ class Subject:
                 return engine
             engine.close()
         return Engine(self.model, _tuning=self.tuning, **options)
+
+    def beside(self, model: str) -> Subject:
+        """Another model, with these settings. Close it."""
+        return Subject(replace(self.settings, model=model, exported=None))
+
+    def holds(self, context: int) -> bool:
+        """Whether the card has room for the model and one such context. It makes no weights."""
+        if (gpu := self._gpu) is None:
+            return True
+        gpu.make_current()
+        plan, free, total = self.plan(), gpu.free_bytes(), gpu.total_bytes()
+        staging = staging_bytes(self.model.outline, lay_out(plan))
+        try:
+            memory.fit(plan, kv_capacity(2, context, "f16", None), staging, free, total, gpu.name)
+        except MonokernelError:
+            return False
+        return True
 
     @contextmanager
     def model_file(self) -> Iterator[Path]:

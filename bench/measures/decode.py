@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import closing
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ import numpy as np
 from monokernel.bench.measures import features
 from monokernel.bench.measures.users import GREEDY, SAMPLED, Prompts, reply_room, time_steps
 from monokernel.bench.settings import Settings
-from monokernel.bench.subject import Subject
+from monokernel.bench.subject import Subject, model_name
 from monokernel.jit.plan import KV_BLOCK_BYTES
 from monokernel.limits import MAX_BURST
 from monokernel.loader.models.weights import Weights
@@ -50,20 +51,44 @@ def target_cells(s: Settings, batches: Sequence[int]) -> list[Cell]:
 def measure(subject: Subject) -> Iterator[dict[str, Any]]:
     s = subject.settings
     yield from measure_cells(subject, cells(s), max(*s.batches, s.users))
+    long_context, large_model = s.cases_apart
+    if long_context:
+        yield _measure_apart(subject, long_context)
+    if large_model:
+        with closing(subject.beside(large_model)) as large:
+            yield _measure_apart(large, s.contexts[0])
     yield from features.measure(subject)
     yield from measure_cells(subject, [_shared_cell(s)], s.users, "q8")
 
 
+def _measure_apart(subject: Subject, context: int) -> dict[str, Any]:
+    """One user on an engine of its own, at that context or as near as the model's own length allows."""
+    s, name = subject.settings, model_name(subject.settings.model)
+    room, trained = reply_room(2 * s.steps), subject.model.outline.config.context_length
+    cell = Cell(1, min(context, trained - room), 2 * s.steps)
+    if cell.context < context and cell.context <= s.contexts[-1]:
+        why = f"the model's context is {trained:,} tokens"
+    else:
+        # The second slot gives the pool room for the pages that a reply copies.
+        fits = subject.holds(needed := cell.context + room)
+        for row in list(measure_cells(subject, [cell], 2, context=needed)) if fits else ():
+            return row | {"apart": name, "tuning": subject.tuning and asdict(subject.tuning)}
+        why = "it does not fit on the card"
+    notice(f"Left out one user at {context:,} on {name}: {why}.")
+    return {"apart": name, "context": context, "left_out": why}
+
+
 def measure_cells(
-    subject: Subject, plan: Sequence[Cell], slots: int, kv_type: str = "f16"
+    subject: Subject, plan: Sequence[Cell], slots: int, kv_type: str = "f16", context: int | None = None
 ) -> Iterator[dict[str, Any]]:
     s, weights = subject.settings, subject.model.outline
     prompts = Prompts(weights.config.vocab)
     # A user's prompt at one context is the start of that at the next, so each token is prefilled once.
-    own, common = [prompts.fresh(s.contexts[-1]) for _ in range(slots)], prompts.fresh(s.shared)
+    longest = max(cell.context for cell in plan)
+    own, common = [prompts.fresh(longest) for _ in range(slots)], prompts.fresh(s.shared)
     # The pool is sized by the context. Twice what is needed leaves room for the replies that get cached too.
-    needed = s.contexts[-1] + reply_room(2 * s.steps)
-    context = max(needed, min(2 * needed, weights.config.context_length))
+    needed = longest + reply_room(2 * s.steps)
+    context = context or max(needed, min(2 * needed, weights.config.context_length))
 
     with subject.engine(slots, context, kv_type=kv_type) as engine:
         time_steps(engine, [own[0][:1]], s.steps)  # Warms up.

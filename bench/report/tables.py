@@ -30,6 +30,19 @@ _FEATURES = {
     "penalties": "All three penalties",
     "logprobs": "Log-probabilities, top 5",
 }
+_PHASES = {
+    "imports": "Python and imports",
+    "file": "Reading the file's header",
+    "tokenizer": "Tokenizer",
+    "context": "CUDA context",
+    "plan": "Plan and layout",
+    "kernels": "Compiling, or reading the kernel cache",
+    "upload": "Upload",
+    "check": "First-use check",
+    "device": "Loading kernels, and the KV pool",
+    "prompt": "Template and prompt",
+    "step": "Prefill and first step",
+}
 _TURNS = {"first": "First turn", "later": "Later turns", "compacted": "After compaction"}
 
 
@@ -43,9 +56,7 @@ def render(part: str, results: Results, model: str | None = None) -> str:
         return _headline({name: runs[0] for name, runs in models.items()})
     model = model_of(part, results[part]) if model is None else model
     result, *earlier = models[model]
-    probe = results.get("probe", {})
-    probes = probe["rows"] if probe and probe.get("card") == result.get("card") else []
-    bandwidth = next((row["gb_per_s"] for row in probes if row["probe"] == "read"), None)
+    bandwidth = probed_bandwidth(results, result.get("card"))
     bodies: dict[str, Callable[[Rows], Iterable[str]]] = {
         "doctor": lambda rows: ["\n".join(f"    {row['line']}" for row in rows)],
         "probe": _probe,
@@ -54,7 +65,7 @@ def render(part: str, results: Results, model: str | None = None) -> str:
         "agent": _agent,
         "constrained": _constrained,
         "trace": _trace,
-        "start": _start,
+        "start": lambda rows: _start(rows, result["synthetic"]),
         "tune": _tune,
         **dict.fromkeys(PEERS, lambda _: comparison(part, [result, *earlier])),
     }
@@ -64,6 +75,13 @@ def render(part: str, results: Results, model: str | None = None) -> str:
     if result["rows"]:
         blocks += [*_conditions(result), *bodies[part](result["rows"])]
     return "\n\n".join(blocks) + "\n"
+
+
+def probed_bandwidth(results: Results, card: str | None) -> float | None:
+    """In GB/s."""
+    probe = results.get("probe", {})
+    probes = probe["rows"] if probe and probe.get("card") == card else []
+    return next((row["gb_per_s"] for row in probes if row["probe"] == "read"), None)
 
 
 def _headline(models: Results) -> str:
@@ -108,7 +126,11 @@ def _conditions(result: Result) -> Iterable[str]:
 
 def is_grid_cell(row: Mapping[str, Any]) -> bool:
     """Whether a row of `decode` is plain decoding, with nothing shared."""
-    return "feature" not in row and not row.get("shared") and row.get("kv_type", "f16") == "f16"
+    return _is_cell(row) and not row.get("shared") and row.get("kv_type", "f16") == "f16"
+
+
+def _is_cell(row: Mapping[str, Any]) -> bool:
+    return "feature" not in row and "apart" not in row
 
 
 def trace_case(row: Mapping[str, Any]) -> str:
@@ -165,7 +187,7 @@ def _decode(rows: Rows, bandwidth: float | None) -> Iterable[str]:
                 for (batch, greedy), cells in sorted(lines.items())
             ),
         )
-    if shared := [row for row in rows if "feature" not in row and not is_grid_cell(row)]:
+    if shared := [row for row in rows if _is_cell(row) and not is_grid_cell(row)]:
         yield "With a shared prefix, in bursts:"
         yield table(
             ["Users", "Context", "Shared", "KV", "µs a step", "Tokens a second"],
@@ -174,6 +196,15 @@ def _decode(rows: Rows, bandwidth: float | None) -> Iterable[str]:
                 for r in shared
             ),
         )
+    if apart := [row for row in rows if "apart" in row and "left_out" not in row]:
+        yield "One user at a long context, or on a larger model, in bursts:"
+        yield table(
+            ["Model", "Context", "µs a step", "Tokens a second"],
+            ([f"`{r['apart']}`", f"{r['context']:,}", times(r), rate(r)] for r in apart),
+        )
+    for row in rows:
+        if "left_out" in row:
+            yield f"One user at {row['context']:,} on `{row['apart']}` is left out: {row['left_out']}."
     if features := [row for row in rows if "feature" in row]:
         yield "What a feature adds to the mean step:"
         yield table(
@@ -267,8 +298,21 @@ def _constrained(rows: Rows) -> Iterable[str]:
     )
 
 
-def _start(rows: Rows) -> Iterable[str]:
-    seconds = {row["cached"]: row["seconds"] for row in rows}
+def _start(rows: Rows, synthetic: bool) -> Iterable[str]:
+    if runs := [row for row in rows if "command" in row]:
+        vocabulary = f"{runs[0]['vocabulary']:,}{' made-up' * synthetic} tokens"
+        yield f"Seconds from `monokernel generate` to its first token, with a vocabulary of {vocabulary}:"
+        lines = [
+            [name, *(f"{run['phases_s'].get(phase, 0):,.2f}" for run in runs)]
+            for phase, name in _PHASES.items()
+            if any(phase in run["phases_s"] for run in runs)
+        ]
+        yield table(
+            ["Phase", *("Cold" if run["cached"] == "nothing" else "Cached" for run in runs)],
+            [*lines, ["All", *(f"{run['seconds']:,.2f}" for run in runs)]],
+        )
+    if not (seconds := {row["cached"]: row["seconds"] for row in rows if "command" not in row}):
+        return
     yield table(["In the cache", "Seconds to open an engine"], ([k, f"{s:,.2f}"] for k, s in seconds.items()))
     if "kernels and verdict" in seconds:
         yield f"So the first-use check takes {seconds['kernels'] - seconds['kernels and verdict']:,.2f} s."

@@ -9,11 +9,12 @@ from typing import Any
 
 from monokernel.bench.report.markdown import table
 from monokernel.bench.report.peer_tables import best_of_peer, both_on_gpu
-from monokernel.bench.settings import EXPERT_MODELS, HEADLINE_MODELS, Settings
+from monokernel.bench.report.tables import probed_bandwidth
+from monokernel.bench.settings import EXPERT_MODELS, HEADLINE_MODELS, LARGE_MODEL, LONG_CONTEXT, Settings
 from monokernel.bench.store import Result, Results, by_model
 
 MODEL, K_QUANT_MODEL = HEADLINE_MODELS[:2]
-_DEFAULTS = {"shared": 0, "cached": 0, "kv_type": "f16"}
+_DEFAULTS = {"shared": 0, "cached": 0, "kv_type": "f16", "apart": None}
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +26,8 @@ class _Target:
     style: str
     #: The part whose own table has the figure.
     part: str | None = None
+    #: For a lone target: it is the least, and not the most.
+    floor: bool = False
 
     def cells(self, linked: bool) -> list[str]:
         measured, target, goal = (
@@ -35,13 +38,14 @@ class _Target:
         return [self.name, measured, target, goal, self._verdict()]
 
     def _verdict(self) -> str:
-        """A lone target is a ceiling, and a lone goal a floor."""
+        """A lone goal is a floor."""
         if self.measured is None:
             return "not measured"
         if self.target is None:
             return "goal met" if self.goal and self.measured >= self.goal else "missed"
         if self.goal is None:
-            return "target met" if self.measured <= self.target else "missed"
+            met = self.measured >= self.target if self.floor else self.measured <= self.target
+            return "target met" if met else "missed"
         progress = (self.measured - self.target) / (self.goal - self.target)
         return "goal met" if progress >= 1 else "target met" if progress >= 0 else "missed"
 
@@ -61,16 +65,25 @@ def render_targets(results: Results, *, linked: bool = False) -> str | None:
     return (
         "### Targets\n\nThey are set for Qwen3-1.7B in Q4_0 on an H100, with sampling on, f16 KV and a "
         f"context of 256 unless another is given. Steps are means.\n\n{first}\n\n"
-        f"Those for prompts and agents are set for Q4_K_M, with the default settings.\n\n{second}\n\n"
-        f"With experts, for one user:\n\n{third}\n"
+        "Those for prompts, agents and starting are set for Q4_K_M, with the default settings.\n\n"
+        f"{second}\n\nWith experts, for one user:\n\n{third}\n"
     )
 
 
 def _step(
-    results: Results, batch: int, context: int, shared: int = 0, model: str = MODEL
+    results: Results, batch: int, context: int, shared: int = 0, model: str = MODEL, apart: str | None = None
 ) -> Mapping[str, Any]:
-    how = {"kv_type": "f16", "sampling": "sampled", "launch": "burst"}
+    how = {"kv_type": "f16", "sampling": "sampled", "launch": "burst", "apart": apart}
     return _find(results, "decode", "p99_us", model, batch=batch, context=context, shared=shared, **how)
+
+
+def _share_of_bandwidth(results: Results, context: int, model: str) -> float | None:
+    """The case is a row apart in the 1.7B's `decode`, or else a cell in a run of its own."""
+    found = (_step(results, 1, context, 0, MODEL, name) for name in (model, f"{model}:Q4_0"))
+    row = next(filter(None, found), None) or _step(results, 1, context, 0, model)
+    if row and (bandwidth := probed_bandwidth(results, row["card"])):
+        return float(row["step_bytes"] / row["mean_us"] / 1e3 / bandwidth)
+    return None
 
 
 def _experts(results: Results) -> list[_Target]:
@@ -95,7 +108,7 @@ def _steps(results: Results) -> list[_Target]:
         speedup = best[1]["peer_us"] / case["ours_us"] if best and both_on_gpu(*best) else None
     alike = one and k_quant and one["commit"] == k_quant["commit"]
     k_quant_cost = k_quant["mean_us"] / one["mean_us"] - 1 if alike else None
-    spread = max((row["p99_us"] / row["median_us"] for row in (one, ten, shared) if row), default=None)
+    spread = max((row["p99_us"] / row["median_us"] for row in (ten, shared) if row), default=None)
     cold = _find(results, "prefill", "median_ms", MODEL, prompt=3072, cached=0, prefill="auto")
     step_cost, call_cost = (
         row["constrained_us"] / row["free_us"] - 1 if row else None
@@ -103,12 +116,18 @@ def _steps(results: Results) -> list[_Target]:
             _find(results, "constrained", "free_us", MODEL, case=c, batch=1) for c in ("step", "call")
         )
     )
+    long, large = (
+        _share_of_bandwidth(results, *case) for case in ((LONG_CONTEXT, MODEL), (256, LARGE_MODEL))
+    )
     return [
-        mean("One user, a token", one, 700, 450),
+        mean("One user, a token", one, 450, 400),
+        mean("One user at 4,096, a token", step(1, 4096), 640, 560),
+        _Target("One user at 32,768, share of the probed bandwidth", long, 0.85, None, "{:.1%}", floor=True),
+        _Target("One user on Qwen3-8B, likewise", large, 0.85, None, "{:.1%}", floor=True),
         _Target("One user, speed over llama.cpp's best", speedup, 2, 3, "{:.2f}×"),
-        mean("Ten users, a step", ten, 1050, 650),
-        mean("Ten users at 4,096 with 3,072 shared, a step", shared, 1800, 1150),
-        _Target("p99 over median, the worst of those cases", spread, 1.3, 1.1, "{:.2f}"),
+        mean("Ten users, a step", ten, 720, 600),
+        mean("Ten users at 4,096 with 3,072 shared, a step", shared, 1200, 1000),
+        _Target("p99 over median, ten users, the worse of those two", spread, 1.2, 1.1, "{:.2f}"),
         _Target("Prefill of 3,072 tokens", cold.get("median_ms"), 200, 100, "{:,.0f} ms", cold.get("part")),
         _Target("A constrained step over a free one", step_cost, 0.1, None, "{:+.1%}"),
         _Target("A tool call over free text of its length", call_cost, 0, None, "{:+.1%}"),
@@ -131,6 +150,7 @@ def _turns(results: Results) -> list[_Target]:
     one, ten = (find("agent", "gap_ms", users=users, **Settings().agent_case) for users in (1, 10))
     alone, together = (row["generated_tokens"] / row["seconds"] if row else None for row in (one, ten))
     compacted = ten.get("first_token_ms", {}).get("compacted", {}).get("median")
+    start = find("start", "phases_s", cached="everything").get("seconds")
     return [
         _Target("3,072 tokens, cold", cold, 30, 15, "{:,.1f} ms"),
         _Target("The same, speed over PyTorch's in f16", speedup, None, 1, "{:.2f}×"),
@@ -139,6 +159,7 @@ def _turns(results: Results) -> list[_Target]:
         _Target("Ten agents, likewise", together, 4500, 7000, "{:,.0f}"),
         _Target("Ten agents, first token after a compaction, median", compacted, 80, 30, "{:,.1f} ms"),
         _Target("Ten agents, p99 between tokens", ten.get("gap_ms", {}).get("p99"), 3, 2, "{:,.1f} ms"),
+        _Target("From `monokernel generate` to its first token, cached", start, 1, None, "{:.2f} s"),
     ]
 
 
@@ -147,10 +168,11 @@ def _runs(results: Results, part: str, model: str) -> list[Result]:
 
 
 def _find(results: Results, part: str, key: str, model: str, **wanted: Any) -> Mapping[str, Any]:
-    """The case's row, commit and part. `headline` has some of the same cases; the later run counts."""
+    """The case's row, commit, card and part. `headline` has some of the same cases; the later run counts."""
     current = [(name, run) for name in ("headline", part) for run in _runs(results, name, model)[:1]]
     rows = (
-        row | {"commit": run["commit"], "prefill": run.get("prefill", "auto"), "part": name}
+        row
+        | {"commit": run["commit"], "card": run["card"], "prefill": run.get("prefill", "auto"), "part": name}
         for name, run in sorted(current, key=lambda named: named[1]["date"], reverse=True)
         for row in run["rows"]
     )

@@ -120,7 +120,7 @@ _PARTS = {
         "tuning contexts steps users tune_seconds knobs",
     ),
     "decode": (
-        "Token-to-token time, by batch, context and feature.",
+        "Token-to-token time, by batch, context and feature, and at 32K and for the 8B.",
         "tuning prefill batches contexts steps repeats users",
     ),
     "prefill": (
@@ -144,7 +144,7 @@ _PARTS = {
         "The same model in PyTorch under CUDA graphs, interleaved.",
         "tuning prefill contexts steps prompts repeats users",
     ),
-    "start": ("Time to open an engine, with and without the first-use check.", "prefill contexts repeats"),
+    "start": ("From `generate` to its first token, cold and cached, by phase.", "prefill contexts repeats"),
 }
 _PART_NAMES = _Names("part", ["doctor", *_PARTS, "headline"])
 _FOLDER = click.Path(file_okay=False, path_type=Path)

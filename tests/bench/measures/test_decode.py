@@ -1,6 +1,6 @@
 """The timed steps are the ones that the results name. A clock that counts steps stands in for time."""
 
-from dataclasses import astuple
+from dataclasses import astuple, replace
 
 import pytest
 
@@ -10,6 +10,7 @@ from monokernel.bench.report.tables import render
 from monokernel.bench.settings import Settings
 from monokernel.bench.subject import Subject
 from monokernel.loader.model import load_model
+from monokernel.loader.synthetic.shapes import SHAPES
 
 
 @pytest.fixture
@@ -70,6 +71,45 @@ def test_the_targets_cells_come_first_and_the_grid_is_whole():
         for context in (256, 1024, 2048, 3072, 4096)
         for burst in (1, 64)
     ]
+
+
+def test_32k_and_the_8b_go_with_the_default_grid_and_the_8b_with_the_default_model():
+    assert Settings().cases_apart == (32_768, "synthetic:qwen3-8b")
+    assert Settings("model.gguf").cases_apart == Settings(device="cpu").cases_apart == (32_768, None)
+    assert Settings(contexts=(256,)).cases_apart == Settings(batches=(10,)).cases_apart == (None, None)
+
+
+def rows_apart(monkeypatch, **changes):
+    monkeypatch.setattr(features, "measure", lambda subject: [])
+    settings = Settings("synthetic:short", "cpu", batches=(1,), contexts=(8,), steps=2, users=1)
+    monkeypatch.setitem(SHAPES, "short", replace(SHAPES["tiny"], context_length=128))
+    return [row for row in decode.measure(Subject(replace(settings, **changes))) if "apart" in row]
+
+
+@pytest.mark.parametrize(("asked", "timed"), [(40, 40), (32_768, 128 - 4 - 1 - 64)])
+def test_the_long_context_leaves_its_steps_room_in_the_models_own(windows, monkeypatch, asked, timed):
+    long, large = rows_apart(monkeypatch, long_context=asked, large_model="synthetic:tiny:Q8_0")
+    assert (long["apart"], long["context"]) == ("synthetic:short", timed)
+    assert [[at] for at in range(timed, timed + 4)] in [[s.positions for s in window] for window in windows]
+    assert (large["apart"], large["context"], large["batch"]) == ("synthetic:tiny:Q8_0", 8, 1)
+    assert large["step_bytes"] > 1.5 * long["step_bytes"]
+
+
+def test_a_long_context_that_the_model_lacks_is_left_out_with_a_note(monkeypatch, capsys):
+    (row,) = rows_apart(monkeypatch, long_context=32_768, contexts=(60,))
+    assert row["left_out"] == "the model's context is 128 tokens"
+    assert "Left out one user at 32,768" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("gib", "expected"), [(3, "False False"), (5, "True False"), (8, "True True")])
+def test_the_card_must_hold_each_case_apart(emulated, gib, expected):
+    """The 1.7B takes 1.2 GiB, and 3.5 for the KV of 32K. The 8B takes 4.4, and 0.5 while it loads."""
+    code = (
+        "from monokernel.bench.subject import Settings, Subject; small = Subject(Settings());"
+        "print(small.holds(32_768), small.beside('synthetic:qwen3-8b').holds(256))"
+    )
+    done = emulated("-c", code, emulator=("--memory", str(gib << 30)))
+    assert done.stdout.strip() == expected, done.stderr
 
 
 def test_the_grid_prefills_each_users_prompt_once(on_cpu, steps, monkeypatch):

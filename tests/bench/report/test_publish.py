@@ -89,10 +89,11 @@ def test_a_plot_is_small_and_repeatable_and_goes_when_it_cannot_be_redrawn(folde
 
 
 def test_each_target_is_judged_by_its_own_case():
-    shared = CELL | {"context": 4096, "shared": 3072, "mean_us": 1100, "p99_us": 1215}
+    shared = CELL | {"context": 4096, "shared": 3072, "mean_us": 950, "p99_us": 1215}
     decoys = [shared | {"kv_type": "q8", "mean_us": 1}, CELL | {"launch": "step", "mean_us": 1}]
     peer = CASE | {"case": "decode", "batch": 1, "context": 256}
-    rows = {"decode": [*decoys, CELL, shared], "prefill": [PREFILL], "compare": [peer]}
+    one = CELL | {"batch": 1, "context": 4096, "mean_us": 600, "p99_us": 9000}
+    rows = {"decode": [*decoys, CELL, shared, one], "prefill": [PREFILL], "compare": [peer]}
     rows["constrained"] = [
         {"case": case, "batch": batch, "free_us": 100, "constrained_us": us}
         for case, batch, us in [("step", 10, 1), ("step", 1, 120), ("call", 1, 70)]
@@ -100,9 +101,11 @@ def test_each_target_is_judged_by_its_own_case():
     results = {part: result(*rows[part], model="synthetic:qwen3-1.7b") for part in rows}
     assert outcomes(results) == [
         ("", "not measured"),
+        ("600 µs", "target met"),
+        *[("", "not measured")] * 2,
         ("2.50×", "target met"),
-        ("1,000 µs", "target met"),
-        ("1,100 µs", "goal met"),
+        ("1,000 µs", "missed"),
+        ("950 µs", "goal met"),
         ("1.35", "missed"),
         ("250 ms", "missed"),
         ("+20.0%", "missed"),
@@ -111,6 +114,37 @@ def test_each_target_is_judged_by_its_own_case():
     ]
     assert render_targets({"decode": result(CELL)}) is None
     assert render_targets({"decode": results["decode"] | {"measured_on": "emulator"}}) is None
+
+
+def test_32k_and_the_8b_are_judged_by_the_probed_bandwidth_and_stand_for_no_other_case(folders):
+    small, large = "synthetic:qwen3-1.7b", "synthetic:qwen3-8b"
+    long = CELL | {"batch": 1, "context": 32_768, "apart": small, "step_bytes": 172 * 10**7}
+    on_8b = CELL | {"batch": 1, "apart": large, "step_bytes": 168 * 10**7}
+    results = {"decode": result(long, on_8b, CELL, model=small)}
+    assert outcomes(results)[:4] == [("", "not measured")] * 4
+    results["probe"] = result(READ)
+    assert outcomes(results)[:4] == [
+        *[("", "not measured")] * 2,
+        ("86.0%", "target met"),
+        ("84.0%", "missed"),
+    ]
+    results["decode"] = result({"apart": large, "context": 256, "left_out": "it is large"}, long, model=small)
+    results["headline"] = result(CELL | {"batch": 1, "shared": 0, "step_bytes": 18 * 10**8}, model=large)
+    assert outcomes(results)[3] == ("90.0%", "target met")
+
+    write_results(folders[0] / "results.json", results)
+    publish(*folders)
+    text = folders[2].read_text()
+    assert cells(text, f"`{small}`") == ["32,768", "900 / 1,000 / 1,200", "1,000 (86%)"]
+    assert f"One user at 256 on `{large}` is left out: it is large." in text and "Context 32,768" not in text
+
+
+def test_a_start_result_with_no_process_in_it_still_publishes(folders):
+    times = {"nothing": 30, "kernels": 1.5, "kernels and verdict": 0.5}
+    save(folders[0], "start", result(*({"cached": key, "seconds": s} for key, s in times.items())))
+    publish(*folders)
+    text = folders[2].read_text()
+    assert cells(text, "nothing") == ["30.00"] and "the first-use check takes 1.00 s" in text
 
 
 def test_each_model_with_experts_has_a_target_of_its_own():
@@ -130,7 +164,11 @@ def test_prompts_and_agents_are_judged_on_q4_k_m_with_the_default_path_and_workl
     one |= {"generated_tokens": 3600, "seconds": 2, "gap_ms": {"p99": 1}}
     ten = one | {"users": 10, "seconds": 0.75, "gap_ms": {"p99": 2.5}}
     ten["first_token_ms"] = {"later": {"median": 9}, "compacted": {"median": 90}}
+    starts = (
+        {"cached": key, "seconds": s, "phases_s": {}} for key, s in (("nothing", 30), ("everything", 0.9))
+    )
     results = {
+        "start": result(*starts, model=q4_k_m),
         "prefill": result(delta | {"cached": 0}, cold, delta, model=q4_k_m),
         "agent": result(ten | {"tool_tokens": 8, "seconds": 0.1}, ten, one, model=q4_k_m),
         "pytorch": result(CASE | {"prompt": 3072, "peer_us": 20e3}, model=q4_0),
@@ -143,10 +181,11 @@ def test_prompts_and_agents_are_judged_on_q4_k_m_with_the_default_path_and_workl
         ("4,800", "target met"),
         ("90.0 ms", "missed"),
         ("2.5 ms", "target met"),
+        ("0.90 s", "target met"),
     ]
     for change in ({"model": q4_0}, {"prefill": "wide"}):
         others = {part: run | change for part, run in results.items()} | {"decode": result(CELL, model=q4_0)}
-        assert outcomes(others, 1) == [("", "not measured")] * 7
+        assert outcomes(others, 1) == [("", "not measured")] * 8
 
 
 @pytest.mark.parametrize(
@@ -164,7 +203,7 @@ def test_q4_k_m_is_judged_against_q4_0_of_the_same_commit(mean_us, commit, expec
         "headline": result(one | {"mean_us": mean_us}, model=f"{model}:Q4_K_M", commit=commit),
         "headline@other": result(one, model=f"{model}:Q4_0"),
     }
-    assert (outcomes(results)[0], outcomes(results)[-1]) == (("500 µs", "target met"), expected)
+    assert (outcomes(results)[0], outcomes(results)[-1]) == (("500 µs", "missed"), expected)
 
 
 def test_models_stay_side_by_side_and_a_rerun_replaces_only_its_own(folders):
