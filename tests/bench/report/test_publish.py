@@ -134,7 +134,7 @@ def test_32k_and_the_8b_are_judged_by_the_probed_bandwidth_and_stand_for_no_othe
 
     write_results(folders[0] / "results.json", results)
     publish(*folders)
-    text = folders[2].read_text()
+    text = folders[2].read_text().partition("<!-- End")[0]
     assert cells(text, f"`{small}`") == ["32,768", "900 / 1,000 / 1,200", "1,000 (86%)"]
     assert f"One user at 256 on `{large}` is left out: it is large." in text and "Context 32,768" not in text
 
