@@ -82,6 +82,7 @@ struct Warp {
   std::array<u32, 64> recent_polls{};
   u32 poll_count = 0;
   ProductQueue products;
+  const Inst* last_resize = nullptr;  // its latest setmaxnreg, whose mode is its count of registers
 
   u32* cells(Operand operand) const { return banks[operand.bank][operand.plane].lane; }
   u32 thread(int lane) const { return index * kLanes + lane; }

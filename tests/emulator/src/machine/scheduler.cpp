@@ -40,6 +40,7 @@ std::unique_ptr<Block> start_block(Launch& launch, u64 index) {
 void finish_block(Launch& launch, const Block& block) {
   if (launch.races) launch.races->finish_block(block);
   check_warpgroups_at_exit(block);
+  check_register_pool_at_exit(block);
   for (const auto& [address, mbarrier] : block.mbarriers)
     for (const Copy& copy : mbarrier.copies)
       throw Fault{CUDA_ERROR_LAUNCH_FAILED, "copy in flight",

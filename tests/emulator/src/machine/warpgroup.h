@@ -56,3 +56,4 @@ struct Warpgroup {
 
 [[noreturn]] void misuse_wgmma(const Warp& warp, const Inst& inst, const std::string& what);
 void check_warpgroups_at_exit(const Block& block);
+void check_register_pool_at_exit(const Block& block);

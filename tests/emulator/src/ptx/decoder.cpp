@@ -130,9 +130,9 @@ void Decoder::decode_instruction(const Statement& statement) {
 
   size_t first = kernel_.code.size();
   if (!(decode_control(*this) || decode_warp(*this) || decode_matrix(*this) || decode_warpgroup(*this) ||
-        decode_async(*this) || decode_memory(*this) || decode_atomic(*this) || decode_move(*this) ||
-        decode_convert(*this) || decode_compare(*this) || decode_float(*this) || decode_integer(*this) ||
-        decode_bits(*this)))
+        decode_register_pool(*this) || decode_async(*this) || decode_memory(*this) || decode_atomic(*this) ||
+        decode_move(*this) || decode_convert(*this) || decode_compare(*this) || decode_float(*this) ||
+        decode_integer(*this) || decode_bits(*this)))
     refuse("the opcode is not implemented");
   if (!modifiers_.empty()) refuse("the modifier ." + std::string(modifiers_[0]) + " is not implemented");
   if (first < kernel_.code.size()) kernel_.code[first].counted = true;

@@ -94,6 +94,7 @@ bool decode_control(Decoder& d);
 bool decode_warp(Decoder& d);
 bool decode_matrix(Decoder& d);
 bool decode_warpgroup(Decoder& d);
+bool decode_register_pool(Decoder& d);
 bool decode_async(Decoder& d);
 bool decode_memory(Decoder& d);
 bool decode_atomic(Decoder& d);
