@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import asdict, dataclass, replace
 from statistics import geometric_mean
@@ -17,6 +17,7 @@ from monokernel.bench.measures.steps import map_windows, open_mapped, step_secon
 from monokernel.bench.subject import Subject
 from monokernel.errors import MonokernelError
 from monokernel.jit.compiler import compile_plans
+from monokernel.jit.plan import Plan
 from monokernel.jit.tuned import store_tuned
 from monokernel.jit.tuning import SPLITS, WARP_COUNTS, Tuning
 from monokernel.limits import MAX_BURST
@@ -29,6 +30,10 @@ from monokernel.runtime.scheduler.pages import pages_for
 #: The values to try, most promising knob first.
 _VALUES: dict[str, Sequence[Any]] = {
     "tagged": (False, True),
+    "lend_registers": (False, True),
+    "kv_prefetch": (0, 1, 2),
+    "weights_ahead": (0, 4, 8),
+    "copies": (1, 2, 4),
     "depth": (2, 3, 4),
     "split": SPLITS,
     "warps": WARP_COUNTS,
@@ -106,13 +111,14 @@ def measure(subject: Subject) -> Iterator[dict[str, Any]]:
     def attempt_all(tunings: Sequence[Tuning]) -> Iterator[Trial]:
         """As many as time allows. Nothing compiles while a trial is timed."""
         together = max((os.cpu_count() or 1) // 2, 1)
-        for index, tuning in enumerate(tunings):
+        plans = possible_plans(start, tunings)
+        for index, plan in enumerate(plans):
             if time.monotonic() > deadline:
                 return
             if index % together == 0:
                 with suppress(MonokernelError):  # The trial itself reports it.
-                    compile_plans([replace(start, tuning=t) for t in tunings[index : index + together]])
-            yield attempt(tuning)
+                    compile_plans(plans[index : index + together])
+            yield attempt(plan.tuning)
 
     base = attempt(start.tuning)
     if base.rejected:
@@ -172,6 +178,11 @@ def single_changes(tuning: Tuning, only: Sequence[str] = ()) -> dict[Tuning, Cha
         if not only or knob in only
         for value in values
     }
+
+
+def possible_plans(plan: Plan, tunings: Iterable[Tuning]) -> list[Plan]:
+    plans = (replace(plan, tuning=tuning) for tuning in tunings)
+    return [each for each in plans if each.can_lend_registers or not each.tuning.lend_registers]
 
 
 def _check(logits: NDArray[np.float32], expected: NDArray[np.float32], tolerance: float, source: str) -> None:

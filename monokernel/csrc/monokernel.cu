@@ -1,8 +1,9 @@
 // The whole model, in one cooperative launch with one block on each SM. docs/kernel.md is the guide to it.
 #include "attention/attention.cuh"
 #include "attention/merge.cuh"
+#include "attention/requests.cuh"
 #include "attention/schedule.cuh"
-#include "common/ptx.cuh"
+#include "common/block.cuh"
 #include "common/shapes.cuh"
 #include "common/sync.cuh"
 #include "config.cuh"
@@ -23,7 +24,7 @@ extern "C" __global__ void __launch_bounds__(kThreads + 32 * kProducerWarps, 1)
   if (is_cancelled(launch)) return;
   if (kRouted) begin_routing(launch);
   begin_launch(launch);
-  if (uniform_warp_id() >= kWarps)
+  if (take_role() == kProducer)
     return kRouted ? gemm::produce_routed_weights(launch) : gemm::produce_weights(launch);
 
   gemm::TapeReader tape;
@@ -43,10 +44,12 @@ extern "C" __global__ void __launch_bounds__(kThreads + 32 * kProducerWarps, 1)
         tape.end_segment();        choose_experts(launch, layer);
                                    gemm::project(launch, tape, ExpertGateUp{launch, layer});
         tape.end_segment();
+                                   attention::prefetch_next_layer<attention::kBeforeDown>(launch, layer);
         hand_over(launch, layer);  gemm::project_routed(launch, tape, ExpertDown{{launch, layer}});
         tape.end_segment();
       } else {
         hand_over(launch, layer);  gemm::project(launch, tape, GateUp{launch, layer});
+                                   attention::prefetch_next_layer<attention::kBeforeDown>(launch, layer);
         hand_over(launch, layer);  gemm::project(launch, tape, Down{launch, layer});
       }
       // clang-format on

@@ -93,7 +93,8 @@ class Source:
 
 def step_kernel(plan: Plan, rows: int, *, guided: bool = False) -> Source:
     configs = (kernel_header(plan, rows, lean=lean, guided=guided) for lean in range(3))
-    return Source([Program("monokernel.cu", config, plan.arch) for config in configs], plan.shared_bytes)
+    programs = [Program("monokernel.cu", config, plan.arch, plan.tuning.lend_registers) for config in configs]
+    return Source(programs, plan.shared_bytes)
 
 
 def wide_kernel(plan: Plan, wgmma: bool = False) -> Source:

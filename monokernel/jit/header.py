@@ -29,7 +29,7 @@ def kernel_header(
     Only a `guided` build takes guided rows.
     `extra` has the declarations of a probe that is compiled with the kernel's configuration.
     """
-    t = plan.tuning
+    t, (producer_registers, registers) = plan.tuning, plan.role_registers
     constants: dict[str, float] = {
         **model_constants(plan),
         "Rows": rows,
@@ -42,8 +42,13 @@ def kernel_header(
         "Warps": t.warps,
         "SharedBytes": plan.shared_bytes,
         # A unit's input takes four registers for each row, and the rest of the product loop about 72.
-        "HeldUnits": 1 if lean else max(1, (plan.registers - 72) // (4 * rows)),
-        "KvRegisters": (plan.registers - 64, plan.registers - 96, 0)[lean],
+        "HeldUnits": 1 if lean else max(1, (registers - 72) // (4 * rows)),
+        "KvRegisters": (registers - 64, registers - 96, 0)[lean],
+        # For the input and the units that are decoded early.
+        "EarlyRegisters": max(96, registers - 56) if t.lend_registers and not lean else 96,
+        "LentRegisters": t.lend_registers,
+        "ProducerRegisters": producer_registers,
+        "ConsumerRegisters": registers,
         "HeldVectors": 2 if lean else 4,
         "Tagged": t.tagged,
         "ChunkBytes": t.chunk_bytes,
@@ -52,10 +57,14 @@ def kernel_header(
         "PassTiles": t.pass_tiles,
         "PollPause": t.poll_pause,
         "MergeLate": t.merge_late,
+        "WeightsAhead": t.weights_ahead,
+        "KvPrefetch": t.kv_prefetch,
+        "Copies": t.copies,
         "Trace": t.trace,
     }
     declarations = [*model_tables(plan), *structs.declarations(plan), *extra]
-    return config(constants, ["#define TURING_MMA"] * t.turing_mma + declarations)
+    macros = ["#define TURING_MMA"] * t.turing_mma + ["#define LENT_REGISTERS"] * t.lend_registers
+    return config(constants, macros + declarations)
 
 
 def model_constants(plan: Plan) -> dict[str, float]:

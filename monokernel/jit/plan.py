@@ -128,6 +128,22 @@ class Plan:
         return min(255, 16_384 // (32 * ceil_div(self.threads, 128)) // 8 * 8)
 
     @property
+    def can_lend_registers(self) -> bool:
+        """They pass between whole warpgroups, of four warps. Four consumers have all that they can use."""
+        return self.arch == 90 and self.tuning.depth == 4 and self.tuning.warps in (8, 12)
+
+    @property
+    def role_registers(self) -> tuple[int, int]:
+        """A producer thread's and a consumer thread's."""
+        t = self.tuning
+        if not t.lend_registers:
+            return self.registers, self.registers
+        if not self.can_lend_registers:
+            raise MonokernelError("lend_registers needs sm_90, a depth of 4, and 8 or 12 warps.")
+        producer = ceil_div(t.chunk_bytes // 128 + (40 if self.experts else 24), 8) * 8
+        return producer, self.registers + (self.registers - producer) * t.depth // t.warps // 8 * 8
+
+    @property
     def step_bytes(self) -> int:
         """The weights that a sampling step of one row reads."""
         return self.most_step_bytes(1)

@@ -309,7 +309,7 @@ def guide_struct(plan: Plan) -> Struct:
 
 def workspace_structs(plan: Plan) -> tuple[Struct, Struct]:
     """Stream and Workspace: all that blocks pass to each other, but for attention's partials."""
-    c, experts = plan.config, plan.experts
+    c, experts, copies = plan.config, plan.experts, plan.tuning.copies
 
     def padded(cols: int) -> int:
         return MAX_ROWS * ceil_div(cols, UNIT_COLS) * UNIT_COLS
@@ -317,7 +317,7 @@ def workspace_structs(plan: Plan) -> tuple[Struct, Struct]:
     vocab = ceil_div(c.vocab, TILE) * TILE
     stream = Struct(
         "Stream",
-        f"uint4 packets[{padded(c.hidden) // 8}]",
+        f"uint4 packets[{copies * padded(c.hidden) // 8}]",
         f"u32 squares[{padded(c.hidden) // TILE}]",
         spread=True,
     )
@@ -328,8 +328,8 @@ def workspace_structs(plan: Plan) -> tuple[Struct, Struct]:
         "Continuation continuation",
         "u32 stop[2]",
         "Stream streams[2]",
-        f"uint4 attended[{padded(c.n_heads * c.head_dim) // 8}]",
-        f"uint4 gated[{(experts.k if experts else 1) * padded(c.ffn) // 8}]",
+        f"uint4 attended[{copies * padded(c.n_heads * c.head_dim) // 8}]",
+        f"uint4 gated[{copies * (experts.k if experts else 1) * padded(c.ffn) // 8}]",
         f"u64 qkv[{MAX_ROWS * (c.n_heads + 2 * c.n_kv_heads) * c.head_dim}]",
         f"float residual[{MAX_ROWS * c.hidden}]",
         f"u64 maxima[{MAX_ROWS}][{plan.blocks * block_maxima(plan)}]",

@@ -41,6 +41,15 @@ class Tuning:
     poll_pause: int = 0
     #: With one row and a short context, the output projection merges attention's splits.
     merge_late: bool = False
+    #: While the consumers wait for weights, a producer also asks L2 for the chunk this many ahead.
+    weights_ahead: int = 0
+    #: When L2 is asked for the next layer's first KV: 0 in attention, 1 after it, 2 before the down
+    #: projection. With 1 and 2, it is also asked for each later work item a round ahead.
+    kv_prefetch: int = 0
+    #: The producers lend the consumers the registers that they do not need, on sm_90.
+    lend_registers: bool = False
+    #: Of each projection's input, so that fewer blocks poll each.
+    copies: int = 1
     #: Use sm_75's `m16n8k8` on any card, to test it there.
     turing_mma: bool = False
     #: Wide prefill multiplies with sm_90's `wgmma`. Where the first-use check runs, it decides instead.
@@ -58,6 +67,9 @@ class Tuning:
             "pass_tiles is 2, 4, 6 or 8": self.pass_tiles in (2, 4, 6, 8),
             "shared_kib is at least 64": self.shared_kib >= 64,
             "poll_pause is not negative": self.poll_pause >= 0,
+            "weights_ahead is from 0 to 32": 0 <= self.weights_ahead <= 32,
+            "kv_prefetch is 0, 1 or 2": self.kv_prefetch in (0, 1, 2),
+            "copies is 1, 2 or 4": self.copies in (1, 2, 4),
         }
         for rule, holds in rules.items():
             if not holds:
@@ -81,6 +93,10 @@ class Tuning:
             decode_early=False,
             merge_late=False,
             poll_pause=0,
+            weights_ahead=0,
+            kv_prefetch=0,
+            lend_registers=False,
+            copies=1,
             chunk_bytes=min(self.chunk_bytes, Tuning().chunk_bytes),
         )
 

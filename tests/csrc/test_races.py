@@ -15,6 +15,7 @@ slow = pytest.mark.slow
         pytest.param("default", 2, marks=slow),
         pytest.param("barriers", 3, marks=pytest.mark.more_builds),
         pytest.param("tagged", 4, marks=slow),
+        pytest.param("lent", 6, marks=slow),
         *(pytest.param(cut, 5, marks=slow) for cut in CUTS),
     ],
 )
@@ -34,6 +35,9 @@ def test_no_race_on_sm_90(form, seed):
         ("sm_90", 9, "qwen3", "tagged"),
         ("sm_90", 4, "qwen2", "default"),
         ("sm_90", 37, "qwen3", "default"),
+        ("sm_90", 1, "qwen3", "lent"),
+        ("sm_90", 4, "lone", "default"),
+        ("sm_90", 5, "lone", "lent"),
         ("sm_75", 3, "qwen2", "4-warps-split-256"),
         ("sm_80", 5, "llama", "10-warps-split-64"),
         ("sm_90", 37, "qwen2", "12-warps-split-256"),
@@ -53,6 +57,7 @@ def test_no_race_on_any_card_under_several_schedules(arch, sms, model, form):
             pytest.param(*case, marks=slow)
             for case in [
                 ("steps", "--seed 2", "gpt-oss", "barriers"),
+                ("steps", "--seed 5", "gpt-oss", "lent"),
                 ("steps", "--seed 3 --sms 61", "qwen3moe", "tagged"),
                 ("steps", "--arch sm_75 --sms 1", "gpt-oss", "default"),
                 ("steps", "--arch sm_80 --sms 5", "qwen3moe", "4-warps-split-64"),

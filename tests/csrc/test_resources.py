@@ -21,6 +21,7 @@ from monokernel.jit.tuning import SPLITS, WARP_COUNTS
 from monokernel.loader.model import load_model
 from monokernel.runtime.backends.cuda.device import wide_forms
 from tests.csrc import sass
+from tests.device.builds import tuning_of
 from tests.emulator.cards import ARCHITECTURES as CARDS
 
 SHAPES = ["qwen3-0.6b", "qwen3-1.7b", "qwen3-8b", "llama-3.2-1b", "qwen3-30b-a3b"]
@@ -55,6 +56,16 @@ def test_no_count_of_warps_and_no_split_spills_for_the_targets(knob, values):
     plan = plan_of("qwen3-1.7b:Q4_0", 90)
     binaries = compile_plans([replace(plan, tuning=replace(plan.tuning, **{knob: x})) for x in values])
     assert [(binary.stack_bytes, binary.spill_bytes) for binary in binaries] == [(0, 0)] * 2 * len(values)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["qwen3-1.7b:Q4_0", "qwen3-8b:Q4_K_M", "gpt-oss-20b"])
+def test_the_consumers_use_the_registers_that_they_are_lent(model):
+    plan = make_plan(load_model(f"synthetic:{model}").outline, 90, tuning=tuning_of("lent", 90))
+    for binary in compile_plans([plan]):
+        highest = max(map(int, re.findall(r"\bR(\d+)", sass.listing(binary.cubin))))
+        assert (binary.stack_bytes, binary.spill_bytes) == (0, 0)
+        assert binary.registers == plan.registers < highest < plan.role_registers[1]
 
 
 @pytest.mark.slow

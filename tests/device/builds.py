@@ -33,6 +33,9 @@ MODELS = {
     "llama": (doctor_model.SHAPE, doctor_model.TYPES),
     # Q, K and V together are narrower than the residual, so some blocks have a tile of one and not the other.
     "narrow": (Shape("llama", n_heads=1, n_kv_heads=1), "Q4_0"),
+    # Even on four SMs a block has one tile of the down projection, as Qwen3-1.7B does on an H100. Its input
+    # takes four rounds, and the last has two units, of which one is short.
+    "lone": (Shape("llama", hidden=64, ffn=3 * 2048 + 288, n_heads=2, n_kv_heads=1), "Q4_0"),
     # Experts with biases and a clamp, sinks, and a window in the first layer. An expert's down projection has
     # ten units, of which the last is short, so some lie across the end of a pass.
     "gpt-oss": (
@@ -48,16 +51,20 @@ MODELS = {
 }
 
 _SMALL_RING = {"shared_kib": 64, "pass_tiles": 2}
+_AHEAD = {"kv_prefetch": 2, "weights_ahead": 1}
 #: Changes to the card's default tuning.
 FORMS = {
     "default": {},
-    "barriers": {"tagged": False, "chunk_bytes": 8192, "depth": 3} | _SMALL_RING,
-    "tagged": {"tagged": True, "chunk_bytes": 1536, "poll_pause": 20, "trace": True} | _SMALL_RING,
+    "barriers": {"tagged": False, "chunk_bytes": 8192, "depth": 3} | _SMALL_RING | _AHEAD,
+    "tagged": {"tagged": True, "chunk_bytes": 1536, "poll_pause": 20, "trace": True, "copies": 4}
+    | _SMALL_RING,
+    "lent": {"lend_registers": True, "kv_prefetch": 1, "weights_ahead": 8, "copies": 2},
     "turing": {"turing_mma": True},
     "wgmma": {"wgmma": True},
 }
 #: The forms that must give the default's very bits.
-EXACT_FORMS = ["barriers", "tagged"]
+EXACT_FORMS = ["barriers", "tagged", "lent"]
+SM_90_FORMS = ["wgmma", "lent"]
 #: Each way to cut up a block's work. In two of them, the warps' shares of attention are uneven.
 CUTS = {f"{w}-warps-split-{s}": {"warps": w, "split": s} for w in WARP_COUNTS for s in SPLITS}
 UNEVEN_CUTS = ["6-warps-split-256", "12-warps-split-64"]
@@ -153,13 +160,15 @@ def with_residual_of(qwen3, size):
     return replace(qwen3, embedding=scaled(qwen3.embedding, 16 * size), layers=layers)
 
 
-def with_huge_inputs():
+def with_huge_inputs(model="qwen2"):
     """Of the down projection's four rounds, the second gets inputs that overflow f16 and tiny weights."""
-    weights, factor = weights_of("qwen2"), 2.0**12
+    weights, factor = weights_of(model), 2.0**12
     first, second = weights.layers[0], range(2048, 4096)
     up = scaled(
         first.matrices["ffn_up"],
-        np.where(np.isin(np.arange(first.matrices["ffn_up"].rows), second), factor, 1).repeat(3),
+        np.where(np.isin(np.arange(first.matrices["ffn_up"].rows), second), factor, 1).repeat(
+            weights.config.hidden // 32
+        ),
     )
     blocks = np.arange(0, first.matrices["ffn_down"].cols, 32)
     down = scaled(

@@ -14,7 +14,7 @@ from monokernel.runtime.backends.cuda import first_use
 from monokernel.runtime.backends.cuda.device import CudaDevice
 from monokernel.runtime.backends.cuda.driver import Gpu, NoGpuError
 from monokernel.runtime.backends.cuda.wide_check import WideCheck
-from tests.device.builds import FORMS, MODELS, QUICK_BUILDS, tuning_of, weights_of
+from tests.device.builds import FORMS, MODELS, QUICK_BUILDS, SM_90_FORMS, tuning_of, weights_of
 from tests.device.drive import map_all, room
 
 
@@ -78,8 +78,8 @@ def open_device(gpu):
     """Opens CUDA devices with all their pages mapped, and closes them after the test."""
 
     def open_one(weights, capacity=None, form="default", end_tokens=()):
-        if form == "wgmma" and gpu.arch != 90:
-            pytest.skip("wgmma needs sm_90")
+        if form in SM_90_FORMS and gpu.arch != 90:
+            pytest.skip(f"The form {form} needs sm_90.")
         device = CudaDevice(weights, capacity or room(), end_tokens, tuning=tuning_of(form, gpu.arch))
         return map_all(stack.enter_context(closing(device)))
 

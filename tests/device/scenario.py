@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from monokernel.limits import PAGE_SIZE
 from monokernel.runtime.backends.cuda.trials import map_alike
 from monokernel.runtime.backends.interface import STALLED, Guide, Row, Sampling, Span
 from monokernel.runtime.backends.reference.sampling import sample
@@ -15,6 +16,7 @@ from tests.device.drive import (
     detailed,
     extended,
     logits_of,
+    prefill,
     reference,
     room,
     rows_of,
@@ -70,6 +72,17 @@ def take_shared_splits(device, oracle):
     assert_close(device.score(rows), oracle.score(rows))
 
 
+def take_several_lists_of_items(device, oracle):
+    """On a card of one SM. The context is one written page and one of zeros, in a random order."""
+    pages = np.random.default_rng(0).integers(2, size=device.capacity.max_context // PAGE_SIZE - 1).tolist()
+    for each in device, oracle:
+        map_alike(each, 0, [0])
+        prefill(each, some_tokens(16))
+        map_alike(each, 0, [*pages, 2])
+    rows = [Row(0, len(pages) * PAGE_SIZE, 5)]
+    assert_close(device.score(rows), oracle.score(rows))
+
+
 def take_every_path(open_device, weights):
     """`open_device` takes a capacity and end tokens."""
     capacity = room(len(SAMPLINGS) + 1, 160)
@@ -103,6 +116,10 @@ def take_every_path(open_device, weights):
     whole = run(device, rows, 2)
     take_shared_splits(other := open_device(capacity, whole[1]), reference(weights, capacity, other))
     assert [tokens for tokens, _ in extended(other, rows, [40, 2])] == whole
+
+    if device.plan.blocks == 1:
+        capacity = room(1, 60 * device.plan.tuning.split)
+        take_several_lists_of_items(other := open_device(capacity, ()), reference(weights, capacity, other))
 
 
 def take_every_guided_path(open_device, weights):

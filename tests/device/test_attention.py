@@ -7,7 +7,7 @@ import pytest
 
 from monokernel.jit.plan import make_plan
 from monokernel.limits import PAGE_SIZE
-from monokernel.runtime.backends.interface import Row, Sampling
+from monokernel.runtime.backends.interface import Capacity, Row, Sampling
 from monokernel.runtime.backends.reference.device import ReferenceDevice
 from tests.device.builds import UNEVEN_CUTS, poisoned, sharpened, weights_of
 from tests.device.drive import (
@@ -60,6 +60,32 @@ def test_a_row_alone_has_the_bits_that_it_has_in_a_prompt_at_any_number_of_split
     expected = logits_of(device, tokens)
     for position in (0, 127, 128, 255, 300, 384, few - 1, few, few + 17):
         assert_same_bits(device.score([Row(0, position, tokens[position])]), expected[[position]])
+
+
+@pytest.mark.parametrize(
+    ("model", "form"),
+    [
+        ("qwen3", "default"),
+        *(pytest.param(*x, marks=slow) for x in [("qwen3", "lent"), ("qwen2", "barriers")]),
+    ],
+)
+def test_a_block_may_have_more_items_than_one_list_holds(open_device, gpu, model, form):
+    """The first row's context alone fills a list, in which a second batch of rows then has no item."""
+    weights, rng = weights_of(model), np.random.default_rng(0)
+    splits = 30 * -(-gpu.sms // weights.config.n_kv_heads)
+    lengths = [4 * splits, *[1] * 14, 2 * splits]
+    capacity = Capacity(16, (max(lengths) + 1) * PAGE_SIZE, 32)
+    devices = open_device(weights, capacity, form), reference(weights, capacity)
+    contexts = [rng.integers(2, size=length).tolist() for length in lengths]
+    for device in devices:
+        device.map_pages(0, 0, [0, 1])
+        prefill(device, some_tokens(2 * PAGE_SIZE))
+        for slot, pages in enumerate(contexts):
+            device.map_pages(slot, 0, [*pages, 2 + slot])
+    rows = [Row(slot, length * PAGE_SIZE, 5) for slot, length in enumerate(lengths)]
+    ours, expected = (device.score(rows) for device in devices)
+    assert_close(ours, expected)
+    assert_same_bits(devices[0].score(rows[-1:]), ours[-1:])
 
 
 def grow_family(device):

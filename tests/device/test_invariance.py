@@ -3,18 +3,22 @@
 import numpy as np
 import pytest
 
-from monokernel.runtime.backends.interface import Row, Sampling
-from tests.device.builds import EXACT_FORMS, QUICK_BUILDS, poisoned, weights_of
+from monokernel.runtime.backends.interface import Row, Sampling, Span
+from tests.device.builds import EXACT_FORMS, QUICK_BUILDS, poisoned, weights_of, with_huge_inputs
 from tests.device.drive import (
     RAGGED,
+    assert_close,
     assert_same_bits,
     logits_of,
     map_all,
     prefill,
+    reference_logits,
     room,
     rows_of,
     run,
+    run_pass,
     some_tokens,
+    wide_room,
 )
 
 SAMPLINGS = [Sampling(), Sampling(1.0, seed=1), Sampling(1.2, top_k=40, top_p=0.9, seed=2)]
@@ -66,6 +70,19 @@ def test_the_hand_over_and_the_feed_change_no_bit(open_device, qwen3, form):
     assert_same_bits(logits_of(ours, tokens, RAGGED), logits_of(default, tokens))
     rows = [Row(slot, 0 if slot else 33, 5, sampling) for slot, sampling in enumerate(SAMPLINGS)]
     assert run(ours, rows, 6) == run(default, rows, 6)
+
+
+@pytest.mark.parametrize("model", ["lone"])
+@pytest.mark.parametrize(
+    "form", ["default", *(pytest.param(form, marks=pytest.mark.slow) for form in EXACT_FORMS)]
+)
+def test_sums_that_stay_in_registers_are_right_and_have_wide_prefill_s_bits(open_device, model, form):
+    """The second round's inputs are huge."""
+    weights, tokens = with_huge_inputs(model), some_tokens(33)
+    device = open_device(weights, wide_room(2), form)
+    ours = logits_of(device, tokens, RAGGED)
+    assert_close(ours, reference_logits(device, weights, tokens))
+    assert_same_bits(ours, run_pass(map_all(device), [Span(1, 0, tokens)]))
 
 
 @pytest.mark.parametrize("model", ["qwen3", "qwen2"])

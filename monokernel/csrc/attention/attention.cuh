@@ -1,10 +1,11 @@
 // Attention on tensor cores. A block takes one work item at a time, with up to 64 queries as the rows of its
-// mmas. The warps share out the split's tiles of keys for Q K^T, and then the head's tiles of 16 dimensions
-// for P V. So every stored byte is loaded once, straight into the registers that use it.
+// mmas. Each warp has its own keys for Q K^T and its own dimensions for P V, so every stored byte is loaded
+// once.
 #pragma once
 #include "attention/heads.cuh"
 #include "attention/kv.cuh"
 #include "attention/merge.cuh"
+#include "attention/requests.cuh"
 #include "attention/schedule.cuh"
 #include "common/block.cuh"
 #include "common/handover.cuh"
@@ -20,57 +21,18 @@
 
 namespace mk::attention {
 
-constexpr int kWarpTiles = ceil_div(kSplitTiles, kWarps), kWarpDimTiles = ceil_div(kHeadMmas, kWarps);
-
-// How many of its work items a block asks L2 to hold for the next layer.
-constexpr int kPrefetchedItems = 2;
-
 // In each tile of 16 queries, a lane has the *low* query g and the *high* query g + 8.
-struct Attention {
-  const Launch& launch;
-  const int layer, batch;
-  const u32 kv_head, warp = uniform_warp_id();
-  StoredKeys stored_keys[kWarpTiles];
-  StoredValues stored_values[kWarpDimTiles][kSplitTiles];
+struct Attention : CacheReader {
+  const int batch;
 
   struct Softmax {
     float scores[kWarpTiles][kQueryTiles][2][4] = {}, maxima[kQueryTiles][2] = {};
   };
 
-  INLINE void request_keys(const WorkItem& item) {
-#pragma unroll
-    for (StoredKeys& keys : stored_keys) keys = {};
-    each_own<kSplitTiles>([&](int nth, u32 tile) {
-      if (reads(item, tile))
-        stored_keys[nth].load(HeadCache(launch, layer, kv_head).at(page_of(item, tile), tile));
-    });
-  }
-
-  INLINE void request_values(const WorkItem& item) {
-    const HeadCache cache(launch, layer, kv_head);
-#pragma unroll
-    for (int tile = 0; tile < kSplitTiles; ++tile) {
-#pragma unroll
-      for (auto& dim_tile : stored_values) dim_tile[tile] = {};
-      if (reads(item, tile))
-        each_own<kHeadMmas>([&](int nth, u32 dim_tile) {
-          stored_values[nth][tile].load(cache.at(page_of(item, tile), tile), dim_tile);
-        });
-    }
-  }
-
-  // This block will have the same item in the next layer, unless only one of the two has a window.
-  INLINE void prefetch_next_layer(const WorkItem& item) const {
-    each_own<kSplitTiles>([&](int, u32 tile) {
-      if (layer + 1 < kLayers && has_window(layer + 1) == has_window(layer) && reads(item, tile))
-        prefetch_to_l2(HeadCache(launch, layer + 1, kv_head).at(page_of(item, tile), tile), kKvTileBytes);
-    });
-  }
-
   // Leaves each query's highest score in each tile in shared memory.
-  INLINE void score(const WorkItem& item, Softmax& softmax) const {
-    each_own<kSplitTiles>(
-        [&](int nth, u32 tile) { score_tile(item, tile, stored_keys[nth], softmax.scores[nth]); });
+  INLINE void score(const WorkItem& item, const HeldKeys& keys, Softmax& softmax) const {
+    each_of_warp<kSplitTiles>(
+        warp, [&](int nth, u32 tile) { score_tile(item, tile, keys.tiles[nth], softmax.scores[nth]); });
   }
 
   // Turns the scores into softmax weights, and leaves them in shared memory as A fragments.
@@ -89,7 +51,7 @@ struct Attention {
               to_f16x2(fast_exp2(scores[0] - maximum), fast_exp2(scores[1] - maximum));
         }
       }
-      each_own<kSplitTiles>([&](int nth, u32 tile) {
+      each_of_warp<kSplitTiles>(warp, [&](int nth, u32 tile) {
         const auto& w = weights[nth];
         shared().attention.weights[query_tile][tile][lane_id()] = {w[0][0], w[0][1], w[1][0], w[1][1]};
       });
@@ -97,41 +59,27 @@ struct Attention {
   }
 
   // Sends this warp's dimensions of each query's partial.
-  INLINE void multiply_values(const WorkItem& item, const Softmax& softmax) const {
-    each_own<kHeadMmas>(
-        [&](int nth, u32 dim_tile) { multiply_dim_tile(item, dim_tile, stored_values[nth], softmax); });
+  INLINE void multiply_values(const WorkItem& item, const HeldValues& values, const Softmax& softmax) const {
+    each_of_warp<kHeadMmas>(warp, [&](int nth, u32 dim_tile) {
+      multiply_dim_tile(item, dim_tile, values.dim_tiles[nth], softmax);
+    });
   }
 
  private:
-  // Whether a tile has cached positions that the item's rows see. Pages before a window may be another's.
-  template <class Integer>
-  INLINE bool reads(const WorkItem& item, Integer tile) const {
-    return tile * kTile < item.cached &&
-           (!has_window(layer) || shared().step.position[__ffs(item.rows) - 1] - kWindow <
-                                      int(item.start + tile * kTile) + kTile - 1);
-  }
-
-  // Of `Count` things that are dealt to the warps in turn, this warp's `nth` has the number `index`.
-  template <int Count, class Use>
-  INLINE void each_own(Use use) const {
-#pragma unroll
-    for (int nth = 0; nth < ceil_div(Count, kWarps); ++nth)
-      if (const u32 index = nth * kWarps + warp; (nth + 1) * kWarps <= Count || index < Count)
-        use(nth, index);
-  }
-
   INLINE void score_tile(const WorkItem& item, u32 tile, const StoredKeys& stored,
                          float (&scores)[kQueryTiles][2][4]) const {
     const int g = lane_id() / 4, t = lane_id() % 4;
     uint4 keys[kHeadMmas / 2][2];
 #pragma unroll
-    for (int m = 0; m < 2; ++m) {
-      const u32 row = newest_row(item, tile * kTile + 8 * m + g);
+    for (int i = 0; i < kHeadMmas; ++i) keys[i / 2][i % 2] = stored.fragment(i / 2, i % 2);
+    if (item.cached < kSplit) {
 #pragma unroll
-      for (int c = 0; c < kHeadMmas / 2; ++c) {
-        keys[c][m] = stored.fragment(c, m);
-        if (row < kRows)
-          keys[c][m] = reinterpret_cast<const uint4*>(shared().attention.newest[row][0])[4 * c + t];
+      for (int m = 0; m < 2; ++m) {
+        const u32 row = newest_row(item, tile * kTile + 8 * m + g);
+#pragma unroll
+        for (int c = 0; c < kHeadMmas / 2; ++c)
+          if (row < kRows)
+            keys[c][m] = reinterpret_cast<const uint4*>(shared().attention.newest[row][0])[4 * c + t];
       }
     }
     each_query_tile(item, [&](int query_tile) {
@@ -261,38 +209,65 @@ struct Attention {
   }
 };
 
-// Where registers hold both at once, an item's keys and values are requested while the one before it is in
-// use; the first's, before any query exists. Otherwise keys and values take turns in the same registers.
-constexpr bool kHoldsBoth =
-    sizeof(Attention::stored_keys) + sizeof(Attention::stored_values) <= 4 * kKvRegisters;
-
-INLINE void attend_batch(const Launch& launch, int layer, u32 kv_head, int batch) {
-  WorkItem item = planned_item(layer, batch, 0);
-  if (!item.rows) return;
-  Attention attention{launch, layer, batch, kv_head};
-  attention.request_keys(item);
-  if constexpr (kHoldsBoth) attention.request_values(item);
-  sync_block();  // those tiles are read before their new positions are written
-  stage_heads(launch, layer, kv_head, batch);
-  sync_block();  // the queries and the new keys and values are there
-  stamp(launch, layer, kStageAttend, kReceived);
-  WorkItem next = planned_item(layer, batch, 1);
+// Works through a list from `item` on. Each item's keys and values are requested kHeldItems items ahead of
+// their use. For the `first` that a batch has, that is before any query exists.
+INLINE void attend_items(const Attention& attention, WorkItem item, bool first) {
+  const Launch& launch = attention.launch;
+  const int layer = attention.layer;
+  constexpr int kDepth = Requested<HeldKeys>::kDepth;
+  Requested<HeldKeys> keys;
+  Requested<HeldValues> values;
+#pragma unroll
+  for (int i = 0; i < kDepth; ++i) {
+    const WorkItem coming = i ? item.later(i) : item;
+    keys.push(attention.keys(coming));
+    if constexpr (kHeldItems > 0) values.push(attention.values(coming));
+  }
+  if (first) {
+    sync_block();  // those tiles are read before their new positions are written
+    stage_heads(launch, layer, attention.kv_head, attention.batch);
+    sync_block();  // the queries and the new keys and values are there
+    stamp(launch, layer, kStageAttend, kReceived);
+  }
 #pragma unroll 1
-  for (int done = 0;; ++done) {
+  for (int done = first ? 0 : kPrefetchedItems;; ++done) {
+    const WorkItem next = item.later(1), wanted = kDepth > 1 ? item.later(kDepth) : next;
+    if (kKvPrefetch != kInAttention && next.rows) attention.prefetch(item.later(kDepth + 1));
     Attention::Softmax softmax;
-    attention.score(item, softmax);
-    kHoldsBoth ? attention.request_keys(next) : attention.request_values(item);
+    attention.score(item, keys.oldest(), softmax);
+    if constexpr (kHeldItems == 0)
+      values.push(attention.values(item));
+    else if (next.rows)
+      keys.push(attention.keys(wanted));
     sync_block();  // every tile's maxima are there, and the last item's weights have been read
     attention.exponentiate(item, softmax);
     sync_block();  // the weights are there, and the maxima have been read
-    attention.multiply_values(item, softmax);
-    if (done < kPrefetchedItems) attention.prefetch_next_layer(item);
+    attention.multiply_values(item, values.oldest(), softmax);
+    // This block will have the same item in the next layer, unless only one of the two has a window.
+    if (kKvPrefetch == kInAttention && done < kPrefetchedItems && layer + 1 < kLayers &&
+        has_window(layer + 1) == has_window(layer))
+      CacheReader{launch, layer + 1, attention.kv_head, attention.warp}.prefetch(item);
     if (!next.rows) break;
-    kHoldsBoth ? attention.request_values(next) : attention.request_keys(next);
-    item = next, next = find_item(launch, item.index + HeadBlocks().size, batch, has_window(layer));
+    kHeldItems == 0 ? keys.push(attention.keys(next)) : values.push(attention.values(wanted));
+    item = next;
   }
   stamp(launch, layer, kStageAttend, kComputed);
   sync_block();  // the weights have been read, before anything else uses their memory
+}
+
+INLINE void attend_batch(const Launch& launch, int layer, u32 kv_head, int batch) {
+  const Attention attention{{launch, layer, kv_head}, batch};
+  const ItemList* list = &schedule_of(layer).first_items[batch];
+#pragma unroll 1
+  for (bool first = true;;) {
+    if (const WorkItem item(list->items); item.rows) attend_items(attention, item, first), first = false;
+    const u32 rest = uniform(list->rest);
+    if (__builtin_expect(!rest, 1)) return;
+    sync_block();  // the last list has been read
+    if (attention.warp == 0) list_items(launch, shared().later_items, rest, batch, has_window(layer));
+    sync_block();  // and the next is written
+    list = &shared().later_items;
+  }
 }
 
 // Reads q, k and v. Writes the KV cache and the partials.
@@ -304,6 +279,7 @@ INLINE void attend(const Launch& launch, int layer) {
 #pragma unroll 1
     for (int batch = 0; batch < kBatches; ++batch) attend_batch(launch, layer, kv_head, batch);
   } while (kParallelHeads < kKvHeads && (kv_head += kParallelHeads) < kKvHeads);
+  prefetch_next_layer<kAfterAttention>(launch, layer);
   stamp(launch, layer, kStageAttend, kEnd);
 }
 

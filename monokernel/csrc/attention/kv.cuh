@@ -138,9 +138,9 @@ struct StoredKeys {
   uint4 raw[kValuesAt / 512] = {}, scales = {};
 
   INLINE void load(const u8* tile) {
+    const uint4* own = materialize_global(reinterpret_cast<const uint4*>(tile) + lane_id());
 #pragma unroll
-    for (int i = 0; i < kValuesAt / 512; ++i)
-      raw[i] = load_now(reinterpret_cast<const uint4*>(tile) + i * 32 + lane_id());
+    for (int i = 0; i < kValuesAt / 512; ++i) raw[i] = load_now(own + i * 32);
     if constexpr (kQ8 && kHeadDim == 128) {
       scales = load_now(reinterpret_cast<const uint4*>(tile + kKeyScalesAt) + lane_id() / 4);
     } else if constexpr (kQ8) {
@@ -180,14 +180,25 @@ struct StoredKeyFragments {
 struct StoredValues {
   uint4 raw = {};
 
+  // Where a lane's codes and scales lie, counted from the start of a tile.
+  struct Place {
+    u32 codes, scales;
+    INLINE explicit Place(u32 j)
+        : codes(kValuesAt + (j * 32 + lane_id()) * (kQ8 ? 8 : 16)),
+          scales(kValueScalesAt + (j / 2 * 4 + lane_id() % 4) * 8) {}
+  };
+
   INLINE void load(const u8* tile, u32 j) {
+    const Place own(j);
+    load(tile + own.codes, tile + own.scales);
+  }
+  INLINE void load(const u8* own_codes, const u8* own_scales) {
     if constexpr (kQ8) {
-      const uint2 codes = load_now(reinterpret_cast<const uint2*>(tile + kValuesAt) + j * 32 + lane_id());
-      const uint2 scales =
-          load_now(reinterpret_cast<const uint2*>(tile + kValueScalesAt) + j / 2 * 4 + lane_id() % 4);
+      const uint2 codes = load_now(reinterpret_cast<const uint2*>(own_codes));
+      const uint2 scales = load_now(reinterpret_cast<const uint2*>(own_scales));
       raw = {codes.x, codes.y, scales.x, scales.y};
     } else {
-      raw = load_now(reinterpret_cast<const uint4*>(tile + kValuesAt) + j * 32 + lane_id());
+      raw = load_now(reinterpret_cast<const uint4*>(own_codes));
     }
   }
 

@@ -97,19 +97,22 @@ INLINE void merge_splits(const Launch& launch, int layer) {
     const FoldStart start(launch, layer, head);
     float maximum = start.maximum;
     Fold<1> fold{start.total};
+    uint4 held[4][2] = {};
+    const auto request = [&](int first) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          held[i][half] = no_partial(tag);
+          if (first + 4 * g + i < splits)
+            held[i][half] = load_relaxed(packets + (first + i) * (kHeadDim / 4) + 4 * half);
+        }
+      }
+    };
 #pragma unroll 1
     for (int first = 0; first < splits; first += 32) {
-      uint4 held[4][2];
       for (SpinLimit<kWaitPartials> spin{launch};; spin.tick()) {
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-#pragma unroll
-          for (int half = 0; half < 2; ++half) {
-            held[i][half] = no_partial(tag);
-            if (first + 4 * g + i < splits)
-              held[i][half] = load_relaxed(packets + (first + i) * (kHeadDim / 4) + 4 * half);
-          }
-        }
+        if (!first || spin.polls) request(first);
         if (!__any_sync(kAllLanes, stale_bits(held, tag))) break;
       }
       stamp(launch, layer, kStageMerge, kReceived);
@@ -119,6 +122,7 @@ INLINE void merge_splits(const Launch& launch, int layer) {
         staged[i][lane_id()] = {held[i][0].x, held[i][0].y, held[i][1].x, held[i][1].y};
         if (i == 0 || i == t) own = held[i][0];
       }
+      if (first + 32 < splits) request(first + 32);  // they travel during this fold
       const float through = inclusive_max(fmaxf(maximum, ceiling_of(own)));
       const float below = __shfl_up_sync(kAllLanes, through, 1);
       const FoldStep steps = FoldStep::of(log_weight_of(own), lane_id() ? below : maximum, through);

@@ -32,48 +32,50 @@ struct HeadBlocks {
 };
 
 INLINE u32 batch_mask(int batch) { return ((1u << kBatchRows) - 1) << batch * kBatchRows; }
-INLINE u32 page_of(const WorkItem& item, u32 tile) {
-  const u32 page = tile / kPageTiles % 4;
-  const uint4 first = item.pages[0], last = item.pages[kPageQuads - 1];
-  const uint4 quad = tile < 4 * kPageTiles ? first : last;
-  return page == 0 ? quad.x : page == 1 || kSplitPages == 2 ? quad.y : page == 2 ? quad.z : quad.w;
-}
 INLINE const u32* page_entry(const Launch& launch, u32 row, u32 position, bool windowed) {
   return launch.page_table + (table_row(launch, shared().step.slot[row], windowed) * launch.pages_per_slot +
                               position / kPageSize);
 }
 
-INLINE uint4 load_pages(const u32* entries) {
-  if constexpr (kSplitPages > 2) return __ldg(reinterpret_cast<const uint4*>(entries));
-  const uint2 two = __ldg(reinterpret_cast<const uint2*>(entries));
-  return {two.x, two.y};
+INLINE void copy_pages(u32* pages, const u32* entries) {
+  if constexpr (kSplitPages == 2) {
+    *reinterpret_cast<uint2*>(pages) = __ldg(reinterpret_cast<const uint2*>(entries));
+  } else {
+#pragma unroll
+    for (int i = 0; i < kSplitPages; i += 4)
+      *reinterpret_cast<uint4*>(pages + i) = __ldg(reinterpret_cast<const uint4*>(entries + i));
+  }
 }
 
-// This block's first item from `index` on that has rows in the batch. The whole warp calls it.
-INLINE WorkItem find_item(const Launch& launch, u32 index, int batch, bool windowed) {
+// One warp lists this block's items from number `first` on. Each lane looks up one, so it takes one trip to
+// the page table.
+INLINE void list_items(const Launch& launch, ItemList& list, u32 first, int batch, bool windowed) {
   const Step& step = shared().step;
   const auto& ranges = shared().schedules[windowed].ranges;
-  u32 rows;
-  int start;
-  for (;; index += HeadBlocks().size) {
-    const u32 passed = count_lanes(ranges[lane_id()].end <= index);
-    const SplitRange range = ranges[passed % 32];
-    start = (index + range.shift) * kSplit;
-    const int position = step.position[lane_id() % kRows];
-    const bool sees = position >= start && (!windowed || position - kWindow < start + kSplit - 1);
-    rows = __ballot_sync(kAllLanes, sees) & range.rows & batch_mask(batch);
-    rows = passed < 32 ? rows : 0;
-    if (__any_sync(kAllLanes, rows || passed == 32)) break;
-  }
-  if (!__any_sync(kAllLanes, rows)) return {{}, index};
-  const int first = __ffs(rows) - 1;
-  WorkItem item;
+  const u32 lane = lane_id(), stride = HeadBlocks().size, index = first + lane * stride;
+  u32 passed = 0;
 #pragma unroll
-  for (int i = 0; i < kPageQuads; ++i)
-    item.pages[i] = load_pages(page_entry(launch, first, start, windowed) + 4 * i);
-  item.index = index, item.rows = uniform(rows);
-  item.start = start, item.cached = uniform(min(step.position[first] - start, kSplit));
-  return item;
+  for (u32 half = 16; half; half /= 2) passed += ranges[passed + half - 1].end <= index ? half : 0;
+  const SplitRange range = ranges[passed];
+  const int start = (index + range.shift) * kSplit;
+  u32 rows = 0;
+#pragma unroll
+  for (int row = 0; row < kRows; ++row) {
+    const int position = step.position[row];
+    rows |= u32(position >= start && (!windowed || position - kWindow < start + kSplit - 1)) << row;
+  }
+  rows &= lane < kListedItems && index < range.end ? range.rows & batch_mask(batch) : 0;
+
+  // Those with rows move to the front.
+  const u32 kept = __ballot_sync(kAllLanes, rows), rest = first + kListedItems * stride;
+  const u32 place = rows ? count_below(kept, lane) : __popc(kept) + count_below(~kept, lane);
+  if (place < kListedItems + kLookAhead) {
+    const int row = rows ? __ffs(rows) - 1 : 0;
+    ListedItem& item = list.items[place];
+    copy_pages(item.pages, page_entry(launch, row, rows ? start : 0, windowed));
+    item.rows = rows, item.start = start, item.cached = rows ? min(step.position[row] - start, kSplit) : 0;
+  }
+  list.rest = rest < ranges[31].end ? rest : 0;
 }
 
 // Lanes 0 to 15 describe the ranges of splits that slots share. Lane 16 + r has those that are left to a
@@ -133,19 +135,22 @@ INLINE void plan_attention(const Launch& launch) {
   if (live) schedule.newest_page[row] = page;
 
 #pragma unroll 1
-  for (u32 i = 0, index = 0; i < 2 * kBatches; ++i) {
-    const WorkItem item = find_item(launch, i % 2 ? index + blocks.size : blocks.rank, i / 2, windowed);
-    schedule.first_items[i / 2][i % 2] = item;  // by every lane: a branch here would split the warp for good
-    index = item.index;
-  }
+  for (int batch = 0; batch < kBatches; ++batch)
+    list_items(launch, schedule.first_items[batch], blocks.rank, batch, windowed);
 }
 
 INLINE const Schedule& schedule_of(int layer) { return shared().schedules[has_window(layer)]; }
 
-INLINE WorkItem planned_item(int layer, int batch, int nth) {
-  WorkItem item = schedule_of(layer).first_items[batch][nth];
-  item.rows = uniform(item.rows), item.cached = uniform(item.cached);
-  return item;
-}
+// A listed item, as a whole warp holds it.
+struct WorkItem {
+  const ListedItem* listed;
+  u32 rows;
+  int start, cached;
+
+  INLINE explicit WorkItem(const ListedItem* item)
+      : listed(item), rows(uniform(item->rows)), start(item->start), cached(uniform(item->cached)) {}
+
+  INLINE WorkItem later(int count) const { return WorkItem(listed + count); }
+};
 
 }  // namespace mk::attention

@@ -10,6 +10,18 @@ namespace mk {
 
 INLINE void sync_block() { sync_threads<kThreads>(); }
 
+enum Role { kConsumer, kProducer };
+
+// Every warp calls it once. Registers that are lent change hands here.
+INLINE Role take_role() {
+  if (uniform_warp_id() >= kWarps) {
+    if constexpr (kLentRegisters) lower_registers<kProducerRegisters>();
+    return kProducer;
+  }
+  if constexpr (kLentRegisters) raise_registers<kConsumerRegisters>();
+  return kConsumer;
+}
+
 // Calls `use` with each index under `Count`, in one of the consumer threads.
 template <int Count, class Use>
 INLINE void spread_over_block(Use use) {

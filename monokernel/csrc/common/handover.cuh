@@ -22,6 +22,8 @@ namespace mk {
 // For buffers whose readers change from step to step: a full counter of layers.
 INLINE u32 layer_tag(int layer) { return shared().step.epoch * kLayers + layer + 1; }
 
+INLINE u64 tagged(float x, int layer) { return u64(layer_tag(layer)) << 32 | __float_as_uint(x); }
+
 // Where this lane stores in a buffer of the workspace, if anywhere, in one register.
 struct StoreIndex {
   u32 index;
@@ -30,13 +32,22 @@ struct StoreIndex {
   INLINE explicit operator bool() const { return index != ~0u; }
 };
 
+// A buffer has kCopies copies of its packets, end to end, so that fewer blocks poll each.
+template <int Size>
+INLINE const uint4* own_copy(const uint4 (&packets)[Size]) {
+  return packets + (kCopies > 1 ? block_id() % kCopies * (Size / kCopies) : 0);
+}
+
 // Each lane has one value. Those with an index send a packet of their own value and the next seven.
-INLINE void send_packets(uint4* packets, StoreIndex packet, float value, u32 phase) {
+template <int Size>
+INLINE void send_packets(uint4 (&packets)[Size], StoreIndex packet, float value, u32 phase) {
   float v[8] = {value};
 #pragma unroll
   for (int i = 1; i < 8; ++i) v[i] = __shfl_down_sync(kAllLanes, value, i);
   const uint4 packed = to_packet(v, phase);
-  if (packet) store_relaxed(packets + packet.index, packed);
+#pragma unroll
+  for (int copy = 0; copy < kCopies; ++copy)
+    if (packet) store_relaxed(packets + packet.index + copy * (Size / kCopies), packed);
 }
 
 // A row's sum of squares travels beside its packets, as one f32 for each tile with the phase in its lowest

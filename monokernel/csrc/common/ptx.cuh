@@ -1,7 +1,7 @@
 // Every line of inline PTX in the project, behind named functions.
 #pragma once
 #include "common/types.cuh"
-#include "config.cuh"  // which may define TURING_MMA
+#include "config.cuh"  // which may define TURING_MMA and LENT_REGISTERS
 
 namespace mk {
 
@@ -34,6 +34,12 @@ INLINE u32 materialize(u32 x) {
 template <class T>
 INLINE T* materialize(T* shared_pointer) {
   return static_cast<T*>(__cvta_shared_to_generic(materialize(shared_address(shared_pointer))));
+}
+// Likewise for a global address, which would otherwise be computed again under the predicate of each load.
+template <class T>
+INLINE const T* materialize_global(const T* pointer) {
+  asm volatile("" : "+l"(pointer));
+  return pointer;
 }
 
 // An instruction takes one literal. ptxas would move a second into a register at every use, unless it
@@ -368,12 +374,20 @@ INLINE void store_to_host(u64* p, u64 v) {
   asm volatile("st.relaxed.sys.global.b64 [%0], %1;" ::"l"(p), "l"(v) : "memory");
 }
 
+// With a `trap` in reach, ptxas uses no registers that a warp has been lent. A store to address 0 ends the
+// grid and its context too.
+#ifdef LENT_REGISTERS
+#define END_THE_GRID "mov.b64 word, 0; st.volatile.global.b32 [word], block; exit;"
+#else
+#define END_THE_GRID "trap;"
+#endif
+
 // Leaves {reason, block} for the host and ends the whole grid.
 template <u32 Reason>
 INLINE void report_and_trap(u64* p) {
   asm volatile(
       "{.reg .b32 block; .reg .b64 word; mov.u32 block, %%ctaid.x; mov.b64 word, {%1, block};\n\t"
-      "st.relaxed.sys.global.b64 [%0], word; fence.acq_rel.sys; trap;}" ::"l"(p),
+      "st.relaxed.sys.global.b64 [%0], word; fence.acq_rel.sys; " END_THE_GRID "}" ::"l"(p),
       "n"(Reason));
   __builtin_unreachable();
 }
@@ -404,8 +418,23 @@ INLINE u32 load_acquire_shared(const u32* p) {
   asm volatile("ld.acquire.cta.shared.b32 %0, [%1];" : "=r"(v) : "r"(shared_address(p)) : "memory");
   return v;
 }
+INLINE u32 load_relaxed_shared(const u32* p) {
+  u32 v;
+  asm volatile("ld.relaxed.cta.shared.b32 %0, [%1];" : "=r"(v) : "r"(shared_address(p)) : "memory");
+  return v;
+}
 INLINE void store_release_shared(u32* p, u32 v) {
   asm volatile("st.release.cta.shared.b32 [%0], %1;" ::"r"(shared_address(p)), "r"(v) : "memory");
+}
+
+// A warpgroup gives registers back to its block, or waits for those that others give. They need sm_90a.
+template <int Count>
+INLINE void lower_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Count));
+}
+template <int Count>
+INLINE void raise_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count));
 }
 
 INLINE void exit_thread() {

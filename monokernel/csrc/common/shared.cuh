@@ -47,19 +47,25 @@ struct SplitRange {
   u32 rows;   // a bit for each
 };
 
-constexpr int kPageQuads = ceil_div(kSplitPages, 4);
-
-// One split and the rows that read it. An item with no rows ends a block's work.
-struct alignas(16) WorkItem {
-  uint4 pages[kPageQuads];
-  u32 index, rows;
+// One split and the rows that read it.
+struct alignas(16) ListedItem {
+  u32 pages[max_of(kSplitPages, 4)];
+  u32 rows;
   int start;
   int cached;  // positions that come before those of its rows
 };
 
+// Those of a run of a block's items that have rows in one batch. Items with no rows follow, as far as
+// attention looks ahead.
+constexpr int kLookAhead = 3, kListedItems = (32 - kLookAhead) / kBatches;
+struct ItemList {
+  ListedItem items[kListedItems + kLookAhead];
+  u32 rest;  // the number of the block's first item after the run, or 0 if it has none
+};
+
 // What a block does in attention, in every layer of one kind in this step (attention/schedule.cuh).
 struct Schedule {
-  WorkItem first_items[kBatches][2];
+  ItemList first_items[kBatches];
   SplitRange ranges[32];
   u32 newest_page[kRows];
   u32 first_task[kBatches + 1];
@@ -115,6 +121,7 @@ struct BlockState : conditional_t<kRouted, Routing, NoRouting> {
   Pipeline pipeline;
   Step step;
   Schedule schedules[kWindow ? 2 : 1];  // for the layers without a window, and for those with one
+  ItemList later_items;
 };
 
 constexpr int kRingChunks = (kSharedBytes - int(sizeof(BlockState)) - kLargestUnit) / kChunkBytes;

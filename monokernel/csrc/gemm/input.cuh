@@ -34,6 +34,7 @@ struct InputSlice {
   INLINE int unit(int u) const { return first + u * kWarps; }
   INLINE bool has(int u) const { return kUnits % (Units * kWarps) == 0 || unit(u) < kUnits; }
   INLINE bool live(int u, int c) const { return row(c) < rows && has(u); }
+  INLINE u32 first_packet(int u) const { return packet_index(row(0), unit(u) * 32 + lane_id() % 4); }
   INLINE bool inside(int u, int col) const {
     return Cols % kUnitCols == 0 || unit(u) * kUnitCols + col < Cols;
   }
@@ -99,10 +100,20 @@ struct InputFragments {
   // Two bits for each unit and column tile: whether the columns 2t and 2t + 1 are divided by kHugeFactor.
   u32 huge;
 
-  // Waits for the units from `first` on.
+  // What a step or the input lacks is never loaded, and must be zero.
+  INLINE void clear() {
+    each_unit<Units>([&](int u, int c) {
+#pragma unroll
+      for (uint4& packet : x[u][c]) packet = {};
+    });
+  }
+
+  // Waits for the units from `first` on, which `refill` may have `requested`.
   template <int Cols, bool Normed>
-  INLINE void receive(const Launch& launch, const Activations<Cols, Normed>& input, int first) {
+  INLINE void receive(const Launch& launch, const Activations<Cols, Normed>& input, int first,
+                      bool requested = false) {
     const InputSlice<Units, Cols> slice{first};
+    const uint4* own = materialize_global(input.packets + slice.first_packet(0));
     SpinLimit<kWaitActivations> spin{launch};
     if (kTagged && slice.rows >= 2 && first < min_of(slice.kUnits, kWarps)) {
       // Polling everything would crowd out the stores that it waits for. Watch one packet until it arrives.
@@ -110,29 +121,45 @@ struct InputFragments {
       while ((message_of(load_relaxed(packet)) ^ input.phase) & kPhaseBit) spin.tick();
     }
 
-    poll(spin, slice, input.phase, [&](int u, int c) {
-      return input.packets + packet_index(slice.row(c), slice.unit(u) * 32 + lane_id() % 4);
-    });
+    poll(
+        spin, slice, input.phase, [&](int u, int c) { return own + packet_index(8 * c, u * kWarps * 32); },
+        requested);
+  }
+
+  // Returns a function that requests one group of the u-th of those units, in place of a group that has been
+  // used. What the input lacks becomes zero, as the rows that the step lacks already are.
+  template <int Cols, bool Normed>
+  INLINE auto refill(const Activations<Cols, Normed>& input, int first, int u) {
+    const InputSlice<Units, Cols> slice{first};
+    const uint4* packets = materialize_global(input.packets + slice.first_packet(u));
+    const int rows_below = first < slice.kUnits ? slice.rows - slice.row(0) : 0;
+    return [=](int group) {
+#pragma unroll
+      for (int c = 0; c < kColumnTiles; ++c) {
+        if (!slice.has(u) || !slice.inside(u, group * 32))
+          x[u][c][group] = {};
+        else if (8 * c < rows_below)
+          x[u][c][group] = load_relaxed(packets + packet_index(8 * c, group * 4));
+      }
+      if (group % 2) scheduling_fence();  // or ptxas leaves them all to the end
+    };
   }
 
   // Loads until all is in that phase. `first_packet(u, c)` is this lane's in a unit's first group.
   template <class Slice, class FirstPacket>
   INLINE void poll(SpinLimit<kWaitActivations>& spin, const Slice& slice, u32 awaited,
-                   FirstPacket first_packet) {
+                   FirstPacket first_packet, bool requested = false) {
     u32 stale;
-    each_unit<Units>([&](int u, int c) {
+    for (;; spin.tick(), requested = false) {
+      if (!requested)
+        each_unit<Units>([&](int u, int c) {
+          if (!slice.live(u, c)) return;
+          const uint4* packets = first_packet(u, c);
 #pragma unroll
-      for (uint4& packet : x[u][c]) packet = {};
-    });
-    for (;; spin.tick()) {
-      each_unit<Units>([&](int u, int c) {
-        if (!slice.live(u, c)) return;
-        const uint4* packets = first_packet(u, c);
-#pragma unroll
-        for (int group = 0; group < kGroups; ++group)
-          if (slice.inside(u, group * 32))
-            x[u][c][group] = load_relaxed(packets + packet_index(0, group * 4));
-      });
+          for (int group = 0; group < kGroups; ++group)
+            if (slice.inside(u, group * 32))
+              x[u][c][group] = load_relaxed(packets + packet_index(0, group * 4));
+        });
       stale = 0;
       each_unit<Units>([&](int u, int c) {
         const u32 phase = slice.live(u, c) ? awaited : 0;
@@ -188,7 +215,7 @@ struct InputFragments {
 template <int Units, int Cols, bool Normed>
 INLINE void receive(InputFragments<Units>& fragments, const Launch& launch,
                     const Activations<Cols, Normed>& input, int first) {
-  fragments.receive(launch, input, first);
+  fragments.clear(), fragments.receive(launch, input, first);
 }
 
 }  // namespace mk::gemm

@@ -17,9 +17,9 @@
 
 namespace mk::gemm {
 
-// A warp's part in one round of a pass: for each accumulator, a unit of `Groups` groups. `entry_of(acc)` is
-// the table entry of an accumulator's matrix.
-template <class T, int Groups, class EntryOf>
+// A warp's part in one round of a pass: for each accumulator, a unit of `Groups` groups. The first `Early` of
+// them are decoded beforehand. `entry_of(acc)` is the table entry of an accumulator's matrix.
+template <class T, int Groups, int Early, class EntryOf>
 struct Round {
   const Launch& launch;
   TapeReader& tape;
@@ -27,40 +27,44 @@ struct Round {
   u32 warp;
   int round;
 
-  INLINE void decode_first(DecodedUnit& unit) const {
-    with_type_of(0, [&](auto g) {
-      if (has_unit()) unit.decode(decoder(g, 0));
-      tape.advance(span(g));
+  // The unit of an accumulator that this block lacks stays zero.
+  INLINE void decode_early(DecodedUnit* units, u32 accumulators) const {
+    static_for<Early>([&](auto acc) {
+      if (acc > 0 && acc >= accumulators) return;
+      with_type_of(acc, [&](auto g) {
+        if (has_unit()) units[acc].decode(decoder(g, 0));
+        tape.advance(span(g));
+      });
     });
   }
 
-  // With T::kEarly, `first` is what `decode_first` made.
-  INLINE void run(const UnitInput& input, float4* totals, u32 accumulators, const DecodedUnit& first) const {
-    constexpr u32 kStride = T::kPaired ? 2 : T::kMatrices, kBegin = T::kEarly * kStride;
+  // With T::kLone.
+  template <class Spent>
+  INLINE void run(const UnitInput& input, Accumulator& lone, const DecodedUnit* early, Spent spent) const {
+    if constexpr (Early > 0)
+      multiply_on<Groups>(lone, input, early[0], spent);
+    else
+      with_unit(0, [&](auto unit) { multiply_on<Groups>(lone, input, unit, spent); });
+  }
+
+  INLINE void run(const UnitInput& input, float4* totals, u32 accumulators, const DecodedUnit* early) const {
+    constexpr u32 kStride = T::kPaired ? 2 : T::kMatrices, kBegin = Early ? max_of(Early, kStride) : 0;
     const auto has_next = [&](u32 acc) { return T::kMatrices == 2 || acc + 1 < accumulators; };
     const auto product = [&](u32 acc, auto&&... units) {
       multiply<Groups>(input, totals + acc * kColumnTiles * 32, round > 0, units...);
     };
-    const auto alone = [&](u32 acc) {
-      with_type_of(acc, [&](auto g) {
-        using U = Unit<decltype(g)>;
-        if (has_unit()) {
-          if constexpr (!T::kResident)
-            tape.wait(launch, warp * U::bytes(), warp * U::bytes() + U::bytes(Groups));
-          product(acc, decoder(g, 0));
-        }
-        tape.advance(span(g));
-      });
-    };
+    const auto alone = [&](u32 acc) { with_unit(acc, [&](auto unit) { product(acc, unit); }); };
 
-    if constexpr (T::kEarly) {
+    if constexpr (Early == 2) {
+      if (has_unit()) product(0, early[0], early[1]);
+    } else if constexpr (Early == 1) {
       if (T::kPaired && has_next(0)) {
         with_type_of(1, [&](auto g) {
-          if (has_unit()) product(0, first, decoder(g, 0));
+          if (has_unit()) product(0, early[0], decoder(g, 0));
           tape.advance(span(g));
         });
       } else {
-        if (has_unit()) product(0, first);
+        if (has_unit()) product(0, early[0]);
         if constexpr (!T::kPaired && T::kMatrices == 2) alone(1);
       }
     }
@@ -92,6 +96,20 @@ struct Round {
     with_type<T::kTypes>(type_of(entry_of(acc)), use);
   }
 
+  // Calls `use` with the decoder of this warp's next unit, if it has one.
+  template <class Use>
+  INLINE void with_unit(u32 acc, Use use) const {
+    with_type_of(acc, [&](auto g) {
+      using U = Unit<decltype(g)>;
+      if (has_unit()) {
+        if constexpr (!T::kResident)
+          tape.wait(launch, warp * U::bytes(), warp * U::bytes() + U::bytes(Groups));
+        use(decoder(g, 0));
+      }
+      tape.advance(span(g));
+    });
+  }
+
   // The bytes of all the warps' units for one accumulator.
   template <class G>
   INLINE u32 span(G g) const {
@@ -99,8 +117,8 @@ struct Round {
                                   : T::last_bytes(g, (T::kUnits - 1) % kWarps + 1);
   }
   template <class G>
-  INLINE Decoder<G, Groups> decoder(G, u32 ahead) const {
-    return Decoder<G, Groups>(tape.at(ahead + warp * Unit<G>::bytes()));
+  INLINE auto decoder(G, u32 ahead) const {
+    return Decoder<G, Groups, false, T::kRefills ? 2 : 0>(tape.at(ahead + warp * Unit<G>::bytes()));
   }
 };
 
@@ -108,12 +126,13 @@ struct Round {
 template <class T, int Held, class EntryOf, class Use>
 INLINE void with_round(const Launch& launch, TapeReader& tape, EntryOf entry_of, u32 warp, int base,
                        Use use) {
+  constexpr int kEarly = Held == 0 ? T::kEarly : 0;
   const int round = base + Held;
   if constexpr (T::kLastGroups < kGroups && Held == (T::kRounds - 1) % T::kHeld)
     if (T::kUnits == 1 || round * kWarps + warp >= T::kUnits - 1)
-      return use(Round<T, T::kLastGroups, EntryOf>{launch, tape, entry_of, warp, round});
+      return use(Round<T, T::kLastGroups, kEarly, EntryOf>{launch, tape, entry_of, warp, round});
   if constexpr (T::kLastGroups == kGroups || T::kUnits > 1)
-    use(Round<T, kGroups, EntryOf>{launch, tape, entry_of, warp, round});
+    use(Round<T, kGroups, kEarly, EntryOf>{launch, tape, entry_of, warp, round});
 }
 
 // Waits for all the weights of a stage that is resident.
@@ -133,7 +152,7 @@ INLINE void wait_for_weights(const Launch& launch, const TapeReader& tape,
 // the optimiser from seeing its pointers until late.
 template <class T>
 struct Operands {
-  DecodedUnit early = {};
+  DecodedUnit early[max_of(T::kEarly, 1)] = {};
   InputFragments<T::kHeld> fragments;
   f16x2 means[T::kHeld][kColumnTiles];
   Squares<T::kRounds> squares;
@@ -152,9 +171,9 @@ struct Mainloop {
 
   // An input that fits in registers is received here, once. A longer one is received again for each pass.
   INLINE void prologue(Operands<T>& held) const {
-    if constexpr (T::kEarly)
+    if constexpr (T::kEarly > 0)
       with_round<T, 0>(launch, tape, share.entries(0), share.warp, 0,
-                       [&](const auto& round) { round.decode_first(held.early); });
+                       [&](const auto& round) { round.decode_early(held.early, accumulators_from(0)); });
     if constexpr (kRounds == kHeld) receive_input(held, 0);
     // A longer input leaves no registers for these yet.
     if constexpr (kRounds == 1) held.squares.request(share.p.input(), share.warp);
@@ -162,7 +181,9 @@ struct Mainloop {
 
   // Multiplies the pass that begins with the block's tile `first`.
   INLINE void run(Operands<T>& held, u32 first) const {
-    const u32 accumulators = T::kMatrices * (T::kPass == 1 ? 1 : min(T::kPass, share.tiles - first));
+    const u32 accumulators = accumulators_from(first);
+    Accumulator lone;
+    if constexpr (T::kRefills) held.fragments.clear();
 #pragma unroll 1
     for (int base = 0; base < kRounds; base += kHeld) {
       if constexpr (kRounds > kHeld) receive_input(held, base);
@@ -171,10 +192,18 @@ struct Mainloop {
         if (kRounds % kHeld && base + nth >= kRounds) return;
         const UnitInput input{held.fragments.x[nth], held.fragments.huge >> 2 * kColumnTiles * nth,
                               held.means[nth]};
-        with_round<T, nth>(launch, tape, share.entries(first), share.warp, base,
-                           [&](const auto& round) { round.run(input, totals, accumulators, held.early); });
+        with_round<T, nth>(launch, tape, share.entries(first), share.warp, base, [&](const auto& round) {
+          if constexpr (T::kRefills)
+            round.run(input, lone, held.early,
+                      held.fragments.refill(share.p.input(), (base + kHeld) * kWarps + share.warp, nth));
+          else if constexpr (T::kLone)
+            round.run(input, lone, held.early, [](int) {});
+          else
+            round.run(input, totals, accumulators, held.early);
+        });
       });
     }
+    if constexpr (T::kLone) lone.store(totals);
     if (T::kNormed && first == 0) {
       if constexpr (kRounds > 1) held.squares = {}, held.squares.request(share.p.input(), share.warp);
       held.squares.publish(launch, share.p.input(), share.warp);
@@ -182,9 +211,17 @@ struct Mainloop {
   }
 
  private:
+  INLINE u32 accumulators_from(u32 first) const {
+    return T::kMatrices * (T::kPass == 1 ? 1 : min(T::kPass, share.tiles - first));
+  }
+
   // From round `base` on.
   INLINE void receive_input(Operands<T>& held, int base) const {
-    receive(held.fragments, launch, share.p.input(), base * kWarps + share.warp);
+    const int first = base * kWarps + share.warp;
+    if constexpr (T::kRefills)
+      held.fragments.receive(launch, share.p.input(), first, base > 0);
+    else
+      receive(held.fragments, launch, share.p.input(), first);
     if constexpr (any_centred<T::kTypes>()) {
       const GroupMeans means;
 #pragma unroll

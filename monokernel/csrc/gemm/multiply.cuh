@@ -46,13 +46,12 @@ struct GroupMeans {
 struct Accumulator {
   float sums[kColumnTiles][4] = {};
 
-  INLINE void load(const float4* totals, const UnitInput& input) {
+  INLINE void load(const float4* totals) {
 #pragma unroll
     for (int c = 0; c < kColumnTiles; ++c) {
       const float4 v = totals[c * 32];
       sums[c][0] = v.x, sums[c][1] = v.y, sums[c][2] = v.z, sums[c][3] = v.w;
     }
-    scale_huge_columns(input, 1 / kHugeFactor);
   }
 
   INLINE void add(uint4 weights, const UnitInput& input, int j) {
@@ -71,13 +70,11 @@ struct Accumulator {
     for (int c = 0; c < kColumnTiles; ++c) mma(sums[c], centres, input.means[c]);
   }
 
-  INLINE void store(float4* totals, const UnitInput& input) {
-    scale_huge_columns(input, kHugeFactor);
+  INLINE void store(float4* totals) const {
 #pragma unroll
     for (int c = 0; c < kColumnTiles; ++c) totals[c * 32] = {sums[c][0], sums[c][1], sums[c][2], sums[c][3]};
   }
 
- private:
   INLINE void scale_huge_columns(const UnitInput& input, float factor) {
 #pragma unroll
     for (int i = 0; i < 4 * kColumnTiles; ++i)
@@ -92,7 +89,9 @@ INLINE void multiply(const UnitInput& input, float4* totals, bool resume, Units&
   Accumulator accumulators[sizeof...(Units)];
 #pragma unroll
   for (int i = 0; i < sizeof...(Units); ++i)
-    if (resume) accumulators[i].load(totals + i * kColumnTiles * 32, input);
+    if (resume)
+      accumulators[i].load(totals + i * kColumnTiles * 32),
+          accumulators[i].scale_huge_columns(input, 1 / kHugeFactor);
   static_for<2 * Groups>([&](auto j) {
     Accumulator* acc = accumulators;
     (acc++->add(units.weights(j), input, j), ...);
@@ -100,7 +99,22 @@ INLINE void multiply(const UnitInput& input, float4* totals, bool resume, Units&
   Accumulator* acc = accumulators;
   (acc++->add_centres(units, input), ...);
 #pragma unroll
-  for (int i = 0; i < sizeof...(Units); ++i) accumulators[i].store(totals + i * kColumnTiles * 32, input);
+  for (int i = 0; i < sizeof...(Units); ++i)
+    accumulators[i].scale_huge_columns(input, kHugeFactor),
+        accumulators[i].store(totals + i * kColumnTiles * 32);
+}
+
+// Likewise for one unit, into sums that stay in registers. `spent(group)` follows the last use of a group's
+// input.
+template <int Groups, class Unit, class Spent>
+INLINE void multiply_on(Accumulator& acc, const UnitInput& input, Unit&& unit, Spent spent) {
+  acc.scale_huge_columns(input, 1 / kHugeFactor);
+  static_for<2 * Groups>([&](auto j) {
+    acc.add(unit.weights(j), input, j);
+    if constexpr (j % 2) spent(j / 2);
+  });
+  acc.add_centres(unit, input);
+  acc.scale_huge_columns(input, kHugeFactor);
 }
 
 }  // namespace mk::gemm

@@ -93,6 +93,16 @@ INLINE void deliver(const Launch& launch, Chunk& copy, const u32* consumed, u32 
   if (lane_id() == 0) store_release_shared(&pipeline.produced, position + kChunkBytes);
 }
 
+// Where the consumers have caught up with the stream, as in the head, it is weights that they wait for, and
+// not activations. Only there does a producer ask L2 for a later chunk too. `left` is the bytes from `source`
+// on.
+INLINE void prefetch_if_behind(const u32* consumed, u32 position, const u8* source, u32 left) {
+  constexpr int kAhead = kWeightsAhead * kChunkBytes, kClose = 2 * kProducerWarps * kChunkBytes;
+  if constexpr (kWeightsAhead > 0)
+    if (__any_sync(kAllLanes, kAhead < left && int(position - load_relaxed_shared(consumed)) < kClose))
+      prefetch_to_l2(source + kAhead, kChunkBytes);
+}
+
 // The producer warps take the chunks in turn, through all the steps of the launch.
 INLINE void produce_weights(const Launch& launch) {
   Pipeline& pipeline = shared().pipeline;
@@ -107,7 +117,9 @@ INLINE void produce_weights(const Launch& launch) {
        chunk += kProducerWarps, in_step += kProducerWarps, slot = (slot + kProducerWarps) % kRingChunks) {
     while (in_step >= per_step) in_step -= per_step;
     const u32 position = chunk * kChunkBytes;
-    copy.load(launch.tape + span.start + u64(in_step) * kChunkBytes);
+    const u8* source = launch.tape + span.start + u64(in_step) * kChunkBytes;
+    copy.load(source);
+    prefetch_if_behind(consumed, position, source, (per_step - in_step) * kChunkBytes);
     deliver(launch, copy, consumed, position, slot);
   }
 }

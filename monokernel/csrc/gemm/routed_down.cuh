@@ -62,14 +62,16 @@ struct ItemSlice {
 INLINE void receive_items(InputFragments<kHeldItems>& fragments, const Launch& launch, u32 first, u32 items,
                           u32 phase) {
   const ItemSlice slice(first, items);
-  const auto first_packet = [&](int u, int c) { return launch.workspace->gated + slice.packets[u][c]; };
+  const auto first_packet = [&](int u, int c) {
+    return own_copy(launch.workspace->gated) + slice.packets[u][c];
+  };
   SpinLimit<kWaitActivations> spin{launch};
   // As for any input, several rows first watch one packet each.
   if (kTagged && shared().step.rows >= 2 && first < kWarps)
     while (__any_sync(kAllLanes,
                       slice.live(0, 0) && (message_of(load_relaxed(first_packet(0, 0))) ^ phase) & kPhaseBit))
       spin.tick();
-  fragments.poll(spin, slice, phase, first_packet);
+  fragments.clear(), fragments.poll(spin, slice, phase, first_packet);
 }
 
 // A warp's part in a pass. Its tape stands at its next item, or at the tile's end if it has none.

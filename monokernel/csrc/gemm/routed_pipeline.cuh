@@ -95,6 +95,7 @@ INLINE void produce_routed_weights(const Launch& launch) {
 #pragma unroll 1
     while (at < bytes) {
       runs.load(copy, place);
+      if (runs.kind == Runs::kTape) prefetch_if_behind(consumed, position, runs.start + at, bytes - at);
       place = runs.find(at += kProducerWarps * kChunkBytes);  // while those loads are in flight
       deliver(launch, copy, consumed, position, slot);
       position += kProducerWarps * kChunkBytes, slot = (slot + kProducerWarps) % kRingChunks;

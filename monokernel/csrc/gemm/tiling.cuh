@@ -31,8 +31,14 @@ struct Tiling {
   // It then waits not for memory but for its own mmas. So it runs two accumulators at a time, where registers
   // allow and two column tiles do not make two already.
   static constexpr bool kPaired = kResident && kColumnTiles == 1 && kAccumulators > 1 && kHeld < kHeldUnits;
-  // Where registers allow, the first unit is decoded while the input is still on its way.
-  static constexpr bool kEarly = kDecodeEarly && kResident && kRounds * kColumnTiles == 1;
+  // The first units, of 64 registers each, are decoded while the input is still on its way.
+  static constexpr int kSpare = kEarlyRegisters - 32 * kRounds * kColumnTiles;
+  static constexpr int kEarly = kDecodeEarly && kResident && kRounds == kHeld
+                                    ? max_of(min_of(kSpare / 64, min_of(kAccumulators, 2)), 0)
+                                    : 0;
+  // A lone accumulator stays in registers from round to round. No other needs its input, so each register of
+  // that is requested for a later round as soon as it has been used.
+  static constexpr bool kLone = kAccumulators == 1 && kRounds > 1, kRefills = kLone && kRounds > kHeld;
 
   // The bytes of the last `units` units of a tile.
   template <class G>

@@ -102,9 +102,10 @@ constexpr bool any_centred() {
     return (Types >> Type & 1 && Unit<Gguf<Type>>::kCentred) || any_centred<Types, Type + 1>();
 }
 
-// Turns a unit into A fragments. Ask for them in order. It loads from shared memory as it goes, unless it is
-// `Streamed`: then the unit is in global memory, and the caller `fetch`es each group ahead of its use.
-template <class G, int Groups = kGroups, bool Streamed = false>
+// Turns a unit into A fragments. Ask for them in order. It loads from shared memory as it goes, `Lead` groups
+// ahead, unless it is `Streamed`: then the unit is in global memory, and the caller `fetch`es each group
+// ahead of its use.
+template <class G, int Groups = kGroups, bool Streamed = false, int Lead = 0>
 struct Decoder {
   using U = Unit<G>;
   using Codes = typename U::Codes;
@@ -125,6 +126,7 @@ struct Decoder {
       static_for<sizeof(scales) / 4>([&](auto i) { scales[i] = 0; });
     } else {
       load<U::supers, 0, 2>(supers);
+      static_for<min_of(Lead, Groups)>([&](auto group) { fetch(group); });
     }
   }
 
@@ -175,7 +177,7 @@ struct Decoder {
   template <int Group>
   INLINE void enter() {
     constexpr int r = U::kPerGroup * Group;
-    if constexpr (!Streamed) fetch(Index<Group>{});
+    if constexpr (!Streamed && Group + Lead < Groups) fetch(Index<Group + Lead>{});
     if constexpr (U::kSupers) {
       const f16x2 raised = Scales::template get<r>(scales, bias);  // the f16 1024 + x
       if constexpr (G::kMinima) {

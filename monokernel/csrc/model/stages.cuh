@@ -36,7 +36,7 @@ struct NormedInput {
 
   INLINE Stream& stream() const { return launch.workspace->streams[norm % 2]; }
   INLINE gemm::Activations<kHidden, true> input() const {
-    return {stream().packets, stream().squares, phase_of(norm / 2)};
+    return {own_copy(stream().packets), stream().squares, phase_of(norm / 2)};
   }
 
   INLINE Prepared prepare(const gemm::Output& out, bool adds) const {
@@ -101,7 +101,7 @@ struct Qkv {
             kQkvBias && out.live ? load_now(launch.biases + (layer * kQkvWidth + out.index())) : 0.0f};
   }
   INLINE void finish(const Prepared& to, const float (&sums)[1]) const {
-    const u64 packet = u64(layer_tag(layer)) << 32 | __float_as_uint(sums[0] + to.bias);
+    const u64 packet = tagged(sums[0] + to.bias, layer);
     if (to.packet) store_relaxed(launch.workspace->qkv + to.packet.index, packet);
   }
 };
@@ -114,7 +114,7 @@ struct Attended : gemm::Activations<kQueryWidth, false> {
 template <int Units>
 INLINE void receive(gemm::InputFragments<Units>& fragments, const Launch& launch, const Attended& input,
                     int first) {
-  if (!attention::merges_late()) return fragments.receive(launch, input, first);
+  if (!attention::merges_late()) return fragments.clear(), fragments.receive(launch, input, first);
   fragments.spread([&](int u) {
     const u32 dim = (first + u * kWarps) * kUnitCols + 8 * lane_id();
     const uint4 packet = attention::merged_packet(launch, input.layer, min(dim, kQueryWidth - 8));
@@ -136,9 +136,9 @@ struct Residual {
   INLINE NormedInput next() const { return {launch, 2u * layer + (Role == kAttnOutput ? 1 : 2)}; }
   INLINE auto input() const {
     if constexpr (Role == kAttnOutput)
-      return Attended{{launch.workspace->attended, nullptr, phase_of(layer)}, layer};
+      return Attended{{own_copy(launch.workspace->attended), nullptr, phase_of(layer)}, layer};
     else
-      return gemm::Activations<kFfn, false>{launch.workspace->gated, nullptr, phase_of(layer)};
+      return gemm::Activations<kFfn, false>{own_copy(launch.workspace->gated), nullptr, phase_of(layer)};
   }
   INLINE u32 matrix(u32, u32) const { return layer * kRoles + Role; }
   INLINE Prepared prepare(const gemm::Output& out) const {

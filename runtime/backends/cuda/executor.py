@@ -103,6 +103,10 @@ class Executor:
         self._variant = False, False
 
     def _load(self, binary: Binary) -> Kernel:
+        if self.plan.tuning.lend_registers and binary.registers != self.plan.registers:
+            raise MonokernelError(  # The consumers would wait for ever.
+                f"lend_registers needs a build of {self.plan.registers} registers, not {binary.registers}."
+            )
         kernel = self.gpu.load(binary.cubin, "monokernel", self.plan.threads, self.plan.shared_bytes)
         if kernel.resident_blocks() < self.plan.blocks:
             raise MonokernelError(
