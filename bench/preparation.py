@@ -8,8 +8,8 @@ from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from monokernel.bench.measures import probe, products
-from monokernel.bench.measures.tune import single_changes
+from monokernel.bench.measures import attention, probe, products
+from monokernel.bench.measures.tune import possible_plans, single_changes
 from monokernel.bench.store import PEERS
 from monokernel.bench.subject import Subject
 from monokernel.jit.compiler import (
@@ -60,9 +60,10 @@ class Preparation:
         if "trace" in parts:
             self.plans.append(replace(plan, tuning=replace(plan.tuning, trace=True)))
         if "tune" in parts and knobs:  # An open search may not get through its first round.
-            self.plans += [replace(plan, tuning=t) for t in single_changes(plan.tuning, knobs)]
+            self.plans += possible_plans(plan, single_changes(plan.tuning, knobs))
         if "probe" in parts:
             self.jobs.append(partial(compile_programs, [probe.program(gpu.arch), *products.programs(gpu)]))
+            self.jobs.append(partial(attention.binaries, plan))
         if "doctor" in parts:
             tiny, wide = (
                 make_plan(module.tiny_weights(), gpu.arch, blocks=gpu.sms, shared_bytes=gpu.shared_bytes)

@@ -1,4 +1,4 @@
-"""What the card can do, whatever the model: the host's side of csrc/probes/probe.cu."""
+"""What the card can do: the host's side of csrc/probes/probe.cu, and then the kernel's parts alone."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from monokernel.bench.measures import products
+from monokernel.bench.measures import attention, products
 from monokernel.bench.subject import Subject
 from monokernel.errors import MonokernelError
 from monokernel.jit.compiler import Program, compile_programs
@@ -77,6 +77,10 @@ def measure(subject: Subject) -> Iterator[dict[str, Any]]:
         seconds, bandwidth = probes.exchange(name, streaming=True)
         yield {"probe": f"{name}_streaming", "us": 1e6 * seconds, "gb_per_s": bandwidth / 1e9}
     yield from products.measure(gpu, settings.probe_rounds)
+    users, first, last = settings.users, settings.contexts[0], settings.contexts[-1]
+    cases = [(n, context, 0) for n in (1, users) for context in (first, last)]
+    cases += [(users, last, settings.shared), (1, 8 * last, 0)]
+    yield from attention.measure(subject.plan(), list(dict.fromkeys(cases)))
 
 
 class Probes:

@@ -142,7 +142,7 @@ def _probe(rows: Rows) -> Iterable[str]:
     def figure(row: Mapping[str, Any], key: str, style: str) -> str:
         return format(row[key], style) if key in row else ""
 
-    plain = [row for row in rows if row["probe"] != "product"]
+    plain = [row for row in rows if row["probe"] not in ("product", "attention")]
     lines = ([_PROBES[r["probe"]], figure(r, "us", ",.2f"), figure(r, "gb_per_s", ",.0f")] for r in plain)
     yield table(["Probe", "µs", "GB/s"], lines)
     loops = {
@@ -155,6 +155,20 @@ def _probe(rows: Rows) -> Iterable[str]:
         yield table(
             ["Type", "Up to 8 rows", "Up to 16 rows"],
             ([name, loops[name, 8], loops.get((name, 16), "")] for name, count in loops if count == 8),
+        )
+    if attention := [row for row in rows if row["probe"] == "attention"]:
+        columns = {
+            "batch": ",",
+            "context": ",",
+            "shared": ",",
+            "us": ",.2f",
+            "gb_per_s": ",.0f",
+            "error": ".1e",
+        }
+        yield "One layer's attention alone:"
+        yield table(
+            ["Users", "Context", "Shared", "µs", "GB/s of KV", "Error"],
+            ([figure(row, *column) for column in columns.items()] for row in attention),
         )
 
 

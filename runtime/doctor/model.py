@@ -16,6 +16,7 @@ from monokernel.loader.models.weights import Matrix, Weights
 from monokernel.loader.synthetic.shapes import Shape
 from monokernel.loader.synthetic.weights import random_weights
 from monokernel.runtime.backends.cuda.device import CudaDevice
+from monokernel.runtime.backends.cuda.packets import unpack
 from monokernel.runtime.backends.interface import Capacity, Device, Row, Sampling
 from monokernel.runtime.backends.reference.device import ReferenceDevice
 from monokernel.runtime.backends.reference.forward import Array
@@ -45,8 +46,6 @@ TYPES = {
 }
 #: Relative L2 errors. A stage's is tighter, since the error in the logits has grown on its way there.
 _TOLERANCE, _STAGE_TOLERANCE = 1e-2, 4e-3
-#: What the kernel multiplies activations by before it rounds them (csrc/common/packet.cuh).
-_PRESCALE = 16
 #: Steps of both builds, which cross a page and an attention split.
 _STEPS = (16, 13, 5, 1)
 _SAMPLINGS = (
@@ -143,13 +142,8 @@ def _last_layer(
     """Each stage, in order, with the kernel's output and the reference's."""
     layer, residual, n = recorder.last_layer, recorder.residual(rows), len(rows)
 
-    def rows_of(words: NDArray[Any], cols: int) -> Array:
-        """From [group of 32 inputs][row][input]."""
-        halves = words.view(np.float16).reshape(-1, MAX_ROWS, 32).swapaxes(0, 1).reshape(MAX_ROWS, -1)
-        return np.asarray(halves[:n, :cols].astype(np.float32) / _PRESCALE)
-
     def words(field: str, like: Array) -> Array:
-        return rows_of(device.read_workspace(field, (MAX_ROWS * like.shape[1],), np.float16), like.shape[1])
+        return unpack(device.read_workspace(field, (MAX_ROWS * like.shape[1],), np.float16), n, like.shape[1])
 
     attended, normed, gated = (
         recorder.inputs[layer[role]] for role in ("attn_output", "ffn_gate", "ffn_down")
@@ -161,7 +155,7 @@ def _last_layer(
         yield "attention", words("attended", attended), attended
 
     stream = device.read_workspace("streams", (2,), workspace_structs(device.plan)[0].dtype)[1]
-    weighted = rows_of(stream["packets"], SHAPE.hidden)
+    weighted = unpack(stream["packets"], n, SHAPE.hidden)
     squares = stream["squares"].view(np.float32).reshape(MAX_ROWS, -1)[:n].sum(axis=1, keepdims=True)
     yield "output projection", weighted / np.sqrt(squares / SHAPE.hidden), normed
     yield "gate and up projection", words("gated", gated), gated

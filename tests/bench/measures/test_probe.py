@@ -2,10 +2,11 @@ import json
 
 import pytest
 
-from monokernel.bench.measures import probe
+from monokernel.bench.measures import attention, probe
 from monokernel.jit.compiler import ARCHITECTURES, compile_programs
 
 PROBE = ("bench", "probe", "-m", "synthetic:tiny", "--probe-mib", 1, "--probe-rounds", 2, "--json")
+PROBE += ("--users", 9, "--contexts", "8,130")
 
 
 @pytest.mark.parametrize(
@@ -25,8 +26,23 @@ def test_every_probe_runs_and_is_labelled_as_emulated(emulated, emulator):
         "barrier_streaming",
         "hand_over_streaming",
         *["product"] * 2 * 13,
+        *["attention"] * 6,
     ]
-    assert sum(row.get("us", 0) > 0 for row in result["rows"]) == 6
+    assert sum(row.get("us", 0) > 0 for row in result["rows"]) == 12
+    assert all(0 < row["error"] < attention.TOLERANCE for row in result["rows"][-6:])
+
+
+@pytest.mark.slow
+def test_wrong_attention_fails_its_probe(emulated):
+    script = (
+        "from monokernel.jit import compiler; from monokernel.cli.main import main\n"
+        "files = dict(compiler.sources()); merge = files['attention/merge.cuh']\n"
+        "files['attention/merge.cuh'] = merge.replace('+ i < splits)', '+ i < 1)')\n"
+        "compiler.sources = lambda: files; main()"
+    )
+    done = emulated("-c", script, *PROBE)
+    assert done.returncode == 1
+    assert "Attention for 1 at 130 tokens differs from the reference's" in done.stderr
 
 
 def test_a_wait_gives_up_at_its_limit(emulated):
