@@ -79,7 +79,7 @@ def measure(subject: Subject) -> Iterator[dict[str, Any]]:
     yield from products.measure(gpu, settings.probe_rounds)
     users, first, last = settings.users, settings.contexts[0], settings.contexts[-1]
     cases = [(n, context, 0) for n in (1, users) for context in (first, last)]
-    cases += [(users, last, settings.shared), (1, 8 * last, 0)]
+    cases += [(users, last, settings.shared), (1, settings.cases_apart[0] or last, 0)]
     yield from attention.measure(subject.plan(), list(dict.fromkeys(cases)))
 
 

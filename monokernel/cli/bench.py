@@ -114,7 +114,10 @@ _OPTIONS: dict[str, Callable[[Any], Any]] = {
 }
 #: Each part's help and options, in the order that `all` runs them. It leaves out the last two.
 _PARTS = {
-    "probe": ("The card's bandwidth, signalling costs and product loops.", "probe_mib probe_rounds"),
+    "probe": (
+        "The card's bandwidth and signalling costs, and the product loops and attention alone.",
+        "tuning contexts users probe_mib probe_rounds",
+    ),
     "tune": (
         "Try the kernel's choices, and store the fastest.",
         "tuning contexts steps users tune_seconds knobs",

@@ -51,7 +51,8 @@ class Scale:
     expert_models: Sequence[str] = ()
 
 
-REAL = Scale(HEADLINE_MODELS, Settings(tuning={}), 48, ("warps", "split"), 60, expert_models=EXPERT_MODELS)
+_UNTIMED_KNOBS = ("lend_registers", "kv_prefetch", "weights_ahead", "copies", "warps", "split")
+REAL = Scale(HEADLINE_MODELS, Settings(tuning={}), 48, _UNTIMED_KNOBS, 60, expert_models=EXPERT_MODELS)
 REHEARSAL = Scale(
     ("synthetic:tiny", "synthetic:tiny:Q4_K_M"),
     Settings(
@@ -154,7 +155,7 @@ def parts(given: Given) -> list[Part]:
             bench("agent", q4_0),
             bench("prefill", q4_0),
             tests("all tests of wide prefill", [str(_DEVICE / "test_wide.py"), *spread], []),
-            bench("tune", q4_0, "times of other warps and splits", knobs=scale.knobs, tune_seconds=60),
+            bench("tune", q4_0, "times of the untimed choices", knobs=scale.knobs, tune_seconds=90),
             tests(
                 "results of other warps and splits",
                 [str(_DEVICE / "test_cuts.py"), *spread],

@@ -31,7 +31,8 @@ def test_the_a100_the_h100_and_the_5090_get_the_fast_forms_and_the_others_the_pl
 def test_the_plain_forms_sum_in_the_same_order_and_run_on_the_same_upload(form):
     tuning = tuning_of(form, 90)
     plain = tuning.plain
-    assert not (plain.tagged or plain.decode_early or plain.merge_late)
+    assert not (plain.tagged or plain.decode_early or plain.merge_late or plain.lend_registers)
+    assert (plain.copies, plain.kv_prefetch, plain.weights_ahead) == (1, 0, 0)
     assert plain.summation_order == tuning.summation_order
     ours, theirs = (lay_out(make_plan(weights_of("qwen2"), 90, tuning=t)) for t in (plain, tuning))
     assert ours.total_bytes <= theirs.total_bytes

@@ -8,7 +8,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from monokernel.bench.measures.tune import possible_plans
 from monokernel.errors import MonokernelError
+from monokernel.jit.compiler import step_kernel
 from monokernel.jit.formats import UNIT_BYTES, packed_bytes
 from monokernel.jit.plan import make_plan
 from monokernel.jit.tape import lay_out
@@ -82,11 +84,38 @@ def test_an_architecture_with_no_profile_is_refused():
 
 @pytest.mark.parametrize(
     "change",
-    [{"chunk_bytes": 100}, {"depth": 0}, {"pass_tiles": 3}, {"poll_pause": -1}, {"warps": 7}, {"split": 96}],
+    [
+        {"chunk_bytes": 100},
+        {"depth": 0},
+        {"pass_tiles": 3},
+        {"poll_pause": -1},
+        {"warps": 7},
+        {"split": 96},
+        {"copies": 3},
+        {"kv_prefetch": 3},
+        {"weights_ahead": -1},
+    ],
 )
 def test_a_tuning_that_breaks_a_rule_is_refused(change):
     with pytest.raises(MonokernelError, match="breaks the rule"):
         Tuning(**change)
+
+
+@pytest.mark.parametrize("warps", [8, 12])
+@pytest.mark.parametrize("chunk_bytes", range(512, 8193, 512))
+def test_consumers_ask_for_no_more_registers_than_the_producers_lend(warps, chunk_bytes):
+    plan = make_plan(outline(), 90, tuning=Tuning(lend_registers=True, warps=warps, chunk_bytes=chunk_bytes))
+    producer, consumer = plan.role_registers
+    assert 24 <= producer < plan.registers < consumer <= 256 and producer % 8 == consumer % 8 == 0
+    assert 4 * producer + warps * consumer <= (4 + warps) * plan.registers
+
+
+@pytest.mark.parametrize(("arch", "change"), [(80, {}), (90, {"depth": 3}), (90, {"warps": 10})])
+def test_registers_are_lent_only_between_whole_warpgroups_on_sm_90(arch, change):
+    plan = make_plan(outline(), arch, tuning=Tuning(lend_registers=True, **change))
+    with pytest.raises(MonokernelError, match="lend_registers needs"):
+        step_kernel(plan, 8)
+    assert possible_plans(plan, [plan.tuning, Tuning()]) == [replace(plan, tuning=Tuning())]
 
 
 @given(

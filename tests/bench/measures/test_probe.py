@@ -25,11 +25,11 @@ def test_every_probe_runs_and_is_labelled_as_emulated(emulated, emulator):
         "read",
         "barrier_streaming",
         "hand_over_streaming",
-        *["product"] * 2 * 13,
-        *["attention"] * 6,
+        *["product"] * 2 * 14,
+        *["attention"] * 5,
     ]
-    assert sum(row.get("us", 0) > 0 for row in result["rows"]) == 12
-    assert all(0 < row["error"] < attention.TOLERANCE for row in result["rows"][-6:])
+    assert sum(row.get("us", 0) > 0 for row in result["rows"]) == 11
+    assert all(0 < row["error"] < attention.TOLERANCE for row in result["rows"][-5:])
 
 
 @pytest.mark.slow
@@ -57,10 +57,10 @@ def test_a_wait_gives_up_at_its_limit(emulated):
 def test_the_product_probe_multiplies_as_many_weights_as_it_counts(emulated, tmp_path):
     report = tmp_path / "report.json"
     assert emulated("-m", "monokernel", *PROBE, emulator=("--sms", "3", "--report", report)).returncode == 0
-    # Three runs of two units in each of 3 x 8 warps. A unit of each of 13 types is 16 mmas for eight rows,
+    # Three runs of two units in each of 3 x 8 warps. A unit of each of 14 types is 16 mmas for eight rows,
     # and two types have one more for their centres.
     mmas = json.loads(report.read_text())["kernels"]["products"]["mma_instructions"]
-    assert mmas == 3 * 2 * 3 * 8 * (1 + 2) * (16 * 13 + 2)
+    assert mmas == 3 * 2 * 3 * 8 * (1 + 2) * (16 * 14 + 2)
 
 
 @pytest.mark.slow
