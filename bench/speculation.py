@@ -1,13 +1,19 @@
-"""python -m monokernel.bench.speculation: tokens a step with drafts. It counts, so it needs no GPU."""
+"""python -m monokernel.bench.speculation: tokens a step with drafts. It counts, so it needs no GPU.
+
+Speeds are estimates for an H100, in proportion to no drafts, with a cautious one in brackets.
+"""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from statistics import median
 
 import click
 
-from monokernel.bench.measures.speculation_tasks import TASKS, Task
+from monokernel.bench.measures.speculation_estimate import Counts, Transcript, replay
+from monokernel.bench.measures.speculation_tasks import TASKS, Task, held_out
 from monokernel.errors import MonokernelError
 from monokernel.loader.model import load_model
 from monokernel.progress import notice
@@ -16,46 +22,116 @@ from monokernel.runtime.completion import Completion
 from monokernel.runtime.engine import Engine
 from monokernel.runtime.params import SamplingParams
 
-#: A reply that was cut short is in a loop if this many of its last tokens came before in it.
+#: A reply that was cut short is in a loop if this many of its last tokens came before in it,
 _LOOP_TOKENS = 16
+#: or if more than this share of its runs of four tokens did.
+_LOOP_SHARE = 0.25
+_USERS = (2, 4, 6, 7, 8, 10, 15)
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    kind: str
+    reply: Completion
+    transcript: Transcript
 
 
 def loops(tokens: Sequence[int]) -> bool:
-    end = tokens[-_LOOP_TOKENS:]
+    end, runs = tokens[-_LOOP_TOKENS:], [tuple(tokens[at : at + 4]) for at in range(len(tokens) - 3)]
+    if len(runs) - len(set(runs)) > _LOOP_SHARE * len(runs):
+        return True
     return any(tokens[at : at + _LOOP_TOKENS] == end for at in range(len(tokens) - _LOOP_TOKENS))
 
 
-def measure(engine: Engine, tasks: Sequence[Task], max_tokens: int) -> dict[str, list[Completion]]:
-    """The greedy replies for each kind of task. They run one at a time, so that each has every free row."""
-    params, replies = SamplingParams(temperature=0, max_tokens=max_tokens), defaultdict(list)
+def is_kept(reply: Completion) -> bool:
+    return reply.finish_reason == "eos" or not loops(reply.token_ids)
+
+
+def measure(engine: Engine, tasks: Sequence[Task], max_tokens: int) -> list[Answer]:
+    """They run one at a time, so that each has every free row."""
+    answers = []
     for number, task in enumerate(tasks, 1):
         notice(f"Task {number} of {len(tasks)}: {task.kind}...")
-        replies[task.kind].append(engine.generate(task.messages, params).result())
-        if task.prediction:
-            reply = engine.generate(task.messages, params, prediction=task.prediction).result()
-            replies[f"{task.kind}, with a prediction"].append(reply)
-    return replies
+        params = SamplingParams(
+            temperature=0 if task.seed is None else None, seed=task.seed, max_tokens=max_tokens
+        )
+        for prediction in [None, task.prediction] if task.prediction else [None]:
+            generation = engine.generate(task.messages, params, prediction=prediction)
+            reply = generation.result()
+            # A reply does not keep its end token. No row follows that, so any id may stand for it.
+            tokens = [*generation._reply.tokens, *[0] * (reply.finish_reason == "eos")]
+            transcript = Transcript(tokens, reply.prompt_tokens, reply.prompt_tokens + max_tokens)
+            kind = f"{task.kind}, with a prediction" if prediction else task.kind
+            answers.append(Answer(kind, reply, transcript))
+    return answers
+
+
+def _counts(replies: Sequence[Completion]) -> Counts:
+    """The pass that ends the prompt counts as a step, and an end token as a token."""
+    return Counts(
+        steps=sum(reply.steps + 1 for reply in replies),
+        drafted=sum(reply.drafted for reply in replies),
+        accepted=sum(reply.accepted for reply in replies),
+    )
+
+
+def _speeds(counts: Counts) -> str:
+    return f"{counts.speed():.2f} ({counts.speed(cautious=True):.2f})"
+
+
+def _markdown(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    return "\n".join(f"| {' | '.join(map(str, row))} |" for row in (heads, ["---"] * len(heads), *rows))
 
 
 def table(replies: dict[str, list[Completion]]) -> str:
-    """The pass that ends the prompt counts as a step, and an end token as a token."""
-    rows = [["Task", "Replies", "Left out as loops", "Steps", "Drafted", "Accepted", "Tokens a step"]]
-    rows.append(["---"] * len(rows[0]))
+    heads = ["Task", "Replies", "Left out as loops", "Steps", "Drafted", "Accepted", "Tokens a step"]
+    heads += ["Estimated speed", "Median reply", "Worst reply"]
+    rows = []
     for kind, every in replies.items():
-        kept = [reply for reply in every if reply.finish_reason == "eos" or not loops(reply.token_ids)]
-        steps = sum(reply.steps + 1 for reply in kept)
-        drafted, accepted = sum(reply.drafted for reply in kept), sum(reply.accepted for reply in kept)
-        counts = map(str, (len(kept), len(every) - len(kept), steps, drafted, accepted))
-        rows.append([kind, *counts, f"{1 + accepted / steps:.2f}" if kept else "none"])
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+        kept = list(filter(is_kept, every))
+        counts, ratios = _counts(kept), ["none"] * 4
+        if each := sorted((_counts([reply]) for reply in kept), key=Counts.speed):
+            middle = median(map(Counts.speed, each))
+            ratios = [f"{counts.tokens_a_step:.2f}", _speeds(counts), f"{middle:.2f}", _speeds(each[0])]
+        left_out = len(every) - len(kept)
+        rows.append([kind, len(kept), left_out, counts.steps, counts.drafted, counts.accepted, *ratios])
+    return _markdown(heads, rows)
+
+
+def crowd_table(transcripts: Sequence[Transcript]) -> str:
+    crowds = [replay(transcripts, users) for users in _USERS]
+    rows = [
+        ["Tokens a step, each", *(f"{counts.tokens_a_step:.2f}" for counts in crowds)],
+        ["Estimated speed", *map(_speeds, crowds)],
+    ]
+    return _markdown(["Users", *map(str, _USERS)], rows)
+
+
+def report(answers: Sequence[Answer], *, whole: bool) -> str:
+    """If `whole`, with their total, and with what several users would get of them."""
+    replies = defaultdict(list)
+    for answer in answers:
+        replies[answer.kind].append(answer.reply)
+    if not whole:
+        return table(replies)
+    replies["all"] = [answer.reply for answer in answers]
+    kept = [answer.transcript for answer in answers if is_kept(answer.reply)]
+    return f"{table(replies)}\n\n{crowd_table(kept)}" if kept else table(replies)
 
 
 @click.command(help=__doc__)
 @click.option("-m", "--model", default="HuggingFaceTB/SmolLM2-360M-Instruct", show_default=True)
 @click.option("--device", default="auto", show_default=True, metavar="auto|cuda|cuda:N|cpu")
-@click.option("-n", "--max-tokens", type=click.IntRange(1, 4096), default=128, show_default=True)
+@click.option("-n", "--max-tokens", type=click.IntRange(1, 4096), default=256, show_default=True)
 @click.option("--prefill", type=click.Choice(PREFILL_CHOICES), default="auto", show_default=True)
-def main(model: str, device: str, max_tokens: int, prefill: str) -> None:
+@click.option(
+    "--requests",
+    type=click.Choice(["held-out", "tuning"]),
+    default="held-out",
+    show_default=True,
+    help="The drafter's constants were chosen on the tuning requests.",
+)
+def main(model: str, device: str, max_tokens: int, prefill: str, requests: str) -> None:
     try:
         if (loaded := load_model(model)).synthetic:
             raise MonokernelError(
@@ -69,7 +145,8 @@ def main(model: str, device: str, max_tokens: int, prefill: str) -> None:
             speculate="lookup",
             prefill=prefill,
         ) as engine:
-            click.echo(table(measure(engine, TASKS, max_tokens)))
+            answers = measure(engine, TASKS if requests == "tuning" else held_out(), max_tokens)
+        click.echo(report(answers, whole=requests != "tuning"))
     except MonokernelError as error:
         raise click.ClickException(str(error)) from error
 

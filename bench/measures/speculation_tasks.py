@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import tomllib
 from dataclasses import dataclass
+from itertools import cycle
+from pathlib import Path
 
 
 @dataclass(frozen=True, slots=True)
@@ -11,6 +14,20 @@ class Task:
     messages: list[dict[str, str]]
     #: What a caller would pass as `prediction`.
     prediction: str = ""
+    #: With one, the reply is sampled with the default settings. Without, it is greedy.
+    seed: int | None = None
+
+
+def held_out() -> list[Task]:
+    """The requests on which no constant was chosen."""
+    data = tomllib.loads(Path(__file__).with_name("speculation_held_out.toml").read_text("utf-8"))
+    tasks = []
+    for task in data["task"]:
+        turns = [("system", data["systems"][task["system"]])] if "system" in task else []
+        turns += zip(cycle(("user", "assistant")), task["turns"])
+        messages = [{"role": role, "content": content} for role, content in turns]
+        tasks.append(Task(task["kind"], messages, seed=task.get("seed")))
+    return tasks
 
 
 def _ask(kind: str, request: str) -> Task:
@@ -47,6 +64,7 @@ def _summarise(text: str) -> Task:
     return _ask("summarising", f"{text}\n\nSummarise this in two or three sentences.")
 
 
+#: The requests on which the constants were chosen.
 TASKS = [
     _edit(
         "Rename the variable `total` to `subtotal`.",
