@@ -18,6 +18,7 @@ from monokernel.errors import MonokernelError
 from monokernel.jit.tuning import Tuning
 from monokernel.limits import MAX_BURST, MAX_END_TOKENS, MAX_SLOTS
 from monokernel.loader.model import DEFAULT_MODEL, Model, load_model
+from monokernel.loader.models.layers import Experts
 from monokernel.loader.text.messages import Think
 from monokernel.phases import spent_on
 from monokernel.runtime import checks
@@ -47,9 +48,10 @@ class Engine:
     `max_context` bounds a request's prompt plus reply; 0 means the model's trained length, and None
     that length up to 8,192. `kv_type` is "f16" or "q8". `kv_tokens` fixes the size of the KV pool that all
     requests share; None is a context for each, or less to leave room on the card. `speculate="lookup"` drafts
-    tokens from each sequence's own past. `burst` bounds the steps in one kernel launch. `pre_tokenizer` and
-    `chat_template` override those in the model's file. `prefill` sends prompts through the "wide" kernel or
-    through "steps", with the same bits; "auto" takes whichever is faster on the card for their length.
+    tokens from each sequence's own past, and "auto" does so for a dense model on a GPU while few requests
+    run. `burst` bounds the steps in one kernel launch. `pre_tokenizer` and `chat_template` override those in
+    the model's file. `prefill` sends prompts through the "wide" kernel or through "steps", with the same
+    bits; "auto" takes whichever is faster on the card for their length.
     """
 
     def __init__(
@@ -71,7 +73,7 @@ class Engine:
         spent_on("imports")
         check_device_name(device)
         self.kv_type = checks.choice("kv_type", kv_type, "f16", "q8")
-        self.speculate = checks.choice("speculate", speculate, "off", "lookup")
+        self.speculate = checks.choice("speculate", speculate, "off", "lookup", "auto")
         self.prefill = checks.choice("prefill", prefill, *PREFILL_CHOICES)
         slots = checks.integer("max_batch", max_batch, 1, MAX_SLOTS)
         burst = MAX_BURST if burst is None else checks.integer("burst", burst, 1)
@@ -109,7 +111,10 @@ class Engine:
             raise
         #: "cpu" or "cuda:N".
         self.device = self._device.name
-        self._runner = Runner(self._device, min(burst, MAX_BURST))
+        routed = any(isinstance(layer.feed_forward, Experts) for layer in self.config.layers)
+        if self.speculate == "auto" and (self.device == "cpu" or routed):
+            self.speculate = "off"  # A draft's row has products, or experts, of its own.
+        self._runner = Runner(self._device, min(burst, MAX_BURST), auto_lookup=self.speculate == "auto")
         self._pump = Pump(self._runner)
         self._prompts = Prompts(model, self.max_context)
         self._lexicon = Lexicon(model.tokenizer, tuple(model.end_tokens), self.config.vocab)

@@ -81,10 +81,10 @@ engine_options = together(
     kv_tokens_option,
     click.option(
         "--speculate",
-        type=click.Choice(["off", "lookup"]),
-        default="off",
+        type=click.Choice(["auto", "lookup", "off"]),
+        default="auto",
         show_default=True,
-        help="lookup drafts tokens from the context. A reply stays the same.",
+        help="lookup drafts tokens from the context, and auto does where that pays. A reply stays the same.",
     ),
     prefill_option,
     burst_option,

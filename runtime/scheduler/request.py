@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from time import perf_counter
 
 import numpy as np
@@ -37,6 +37,8 @@ class Request:
     sampled: int = 0
     #: Set if the burst in progress can do no more for it: it has changed its `sampling`, or gone far ahead.
     outran_burst: bool = False
+    #: Set from when it begins to look drafts up until the device has its tokens.
+    lacks_history: bool = False
     #: Set while it is guided and its guide has no mask.
     lacks_mask: bool = False
 
@@ -97,6 +99,11 @@ class Request:
         """Up to `count` of its next tokens, short of the first that needs logits."""
         end = min(self.evaluated + count, self.reusable)
         return Span(self.slot, self.evaluated, self.tokens[self.evaluated : end])
+
+    def look_up(self, wanted: bool) -> None:
+        """Have the next launches draft from its own tokens, or not. A guided request cannot."""
+        if (how := self.sampling) and not how.guided and how.lookup != wanted:
+            self.sampling, self.lacks_history = replace(how, lookup=wanted), not how.reads_history
 
     def vacate(self) -> None:
         """Forget the slot and the KV. Logits that were delivered are not wanted again."""

@@ -69,11 +69,12 @@ class Runner:
     `submit` and `cancel` take no lock, so they are safe in finalizers and signal handlers.
     """
 
-    def __init__(self, device: Device, max_burst: int) -> None:
+    def __init__(self, device: Device, max_burst: int, *, auto_lookup: bool = False) -> None:
         self.closed = False
         self._device = device
         self._max_burst = max_burst
-        self._scheduler = Scheduler(device.capacity, max_burst)
+        self._auto_lookup = auto_lookup
+        self._scheduler = self._new_scheduler()
         #: Requests that were submitted or cancelled since the turn's holder last looked.
         self._inbox: deque[Request] = deque()
         #: Every unfinished request, in order of arrival. The scheduler can be rebuilt from it.
@@ -161,6 +162,9 @@ class Runner:
             self._cancel_all()
             self._device.close()
 
+    def _new_scheduler(self) -> Scheduler:
+        return Scheduler(self._device.capacity, self._max_burst, auto_lookup=self._auto_lookup)
+
     def _take_turn(self) -> None:
         try:
             if self.closed:
@@ -241,11 +245,16 @@ class Runner:
     def _catch_up(self, batch: Decode) -> None:
         """Tell the device of the tokens that it did not sample itself."""
         for request in batch.sampling:
-            if request.outran_burst and request.sampling and request.sampling.reads_history:
-                self._device.set_tokens(request.slot, request.tokens, request.prediction)
+            if request.outran_burst or request.lacks_history:
+                self._send_history(request)
             request.outran_burst = False
         for request in batch.guided:
             self._device.guide(request.slot, request.guide())
+
+    def _send_history(self, request: Request) -> None:
+        if request.sampling and request.sampling.reads_history:
+            self._device.set_tokens(request.slot, request.tokens, request.prediction)
+        request.lacks_history = False
 
     def _send_masks(self, guided: list[Request]) -> None:
         """The step that needs them is running, and will look for them when it is nearly over."""
@@ -269,8 +278,7 @@ class Runner:
         for source, target in setup.copies:
             self._device.copy_page(source, target)
         for request in setup.joining:
-            if request.sampling and request.sampling.reads_history:
-                self._device.set_tokens(request.slot, request.tokens, request.prediction)
+            self._send_history(request)
             if request.admitted_at is None:
                 request.admitted_at = perf_counter()
                 self._prompt_tokens += request.prompt_tokens
@@ -358,7 +366,7 @@ class Runner:
             self._scheduler.requeue()
         else:
             self._requests = {request: None for request in self._requests if not request.done}
-            self._scheduler = Scheduler(self._device.capacity, self._max_burst)
+            self._scheduler = self._new_scheduler()
             for request in self._requests:
                 request.vacate()
                 self._scheduler.add(request)

@@ -18,6 +18,8 @@ from monokernel.runtime.scheduler.windows import WindowedCache
 LOOKAHEAD = 256
 #: Steps before its end at which a burst is extended: time enough for the host, and seldom in vain.
 LEAD = 8
+#: With more requests than this, the few free rows may not repay the searches (docs/speculation.md).
+MOST_LOOKUPS = 4
 
 
 def _lead(steps: int) -> int:
@@ -46,9 +48,11 @@ class Scheduler:
     `running` followed by `waiting` is always that order. A request that lacks a page takes it from idle KV,
     and then from the youngest running request, which goes back to wait. The pool holds a full context, so
     the oldest request always advances, and each becomes the oldest in time: no deadlock, no starvation.
+
+    With `auto_lookup` it is the scheduler that says, for each launch, whether requests look drafts up.
     """
 
-    def __init__(self, capacity: Capacity, max_burst: int = MAX_BURST) -> None:
+    def __init__(self, capacity: Capacity, max_burst: int = MAX_BURST, *, auto_lookup: bool = False) -> None:
         if capacity.pages < pages_for(capacity.max_context):
             raise ValueError(f"{capacity} must hold one full context")
         #: The cache again, if the model has windowed layers.
@@ -60,6 +64,7 @@ class Scheduler:
         self.running: list[Request] = []
         self._capacity = capacity
         self._max_burst = max_burst
+        self._auto_lookup = auto_lookup
         #: Pages ran out, so nobody is admitted until somebody leaves.
         self._full = False
         self._scored_last = False
@@ -105,6 +110,9 @@ class Scheduler:
         if not self.running:
             return None
 
+        if self._auto_lookup:
+            for request in self.running:
+                request.look_up(len(self.running) <= MOST_LOOKUPS)
         setup = Setup()
         for request in self.running:  # Preemption shortens the list from its end, which iteration allows.
             if request.pages:
@@ -211,7 +219,10 @@ class Scheduler:
         reach, held = self._reach(request, ahead), len(request.pages)
         if held * PAGE_SIZE >= min(reach, request.limit):
             return 0
-        wanted = pages_for(min(reach + LOOKAHEAD, request.limit)) - held
+        if (how := request.sampling) and not (how.predicted or how.guided):
+            # Lookups seldom go far, so they take no pages from others. If they run out, the burst ends early.
+            reach = len(request.tokens) + ahead + self._max_burst
+        wanted = max(pages_for(min(reach + LOOKAHEAD, request.limit)) - held, 0)
         return min(wanted, self.cache.available // len(self.running))
 
     def _reach(self, request: Request, ahead: int) -> int:
