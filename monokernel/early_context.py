@@ -6,15 +6,17 @@ So it uses only the standard library. It reports no failure: `Gpu` makes the sam
 from __future__ import annotations
 
 import ctypes
+import os
 import re
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 
 from monokernel.cuda_packages import DRIVER_LIBRARY, OLDEST_CUDA
 
-_threads: list[threading.Thread] = []
+#: Not the threads themselves: after Ctrl-C has interrupted one `join`, the next returns at once.
+_finishes: list[threading.Event] = []
 _releases: list[Callable[[], int]] = []
 
 
@@ -22,9 +24,13 @@ _releases: list[Callable[[], int]] = []
 def early_context(device: str) -> Iterator[None]:
     """Holds the context of `device`, if that is a card, until `release` or the end of the block."""
     if found := re.fullmatch(r"auto|cuda(?::([0-9]{1,4}))?", device):
-        thread = threading.Thread(target=_retain, args=[int(found[1] or 0)], name="monokernel context")
-        thread.start()
-        _threads.append(thread)
+        # Or NumPy's import sets it, which is unsafe while the driver reads the environment.
+        os.environ.setdefault("OPENBLAS_MAIN_FREE", "1")
+        finished = threading.Event()
+        threading.Thread(
+            target=_retain, args=[int(found[1] or 0), finished], name="monokernel context"
+        ).start()
+        _finishes.append(finished)
     try:
         yield
     finally:
@@ -32,9 +38,8 @@ def early_context(device: str) -> Iterator[None]:
 
 
 def wait() -> None:
-    while _threads:
-        _threads[-1].join()
-        _threads.pop()
+    for finished in _finishes:
+        finished.wait()
 
 
 def release() -> None:
@@ -44,8 +49,9 @@ def release() -> None:
         _releases.pop()()
 
 
-def _retain(index: int) -> None:
-    with suppress(OSError, AttributeError):
+def _retain(index: int, finished: threading.Event) -> None:
+    with ExitStack() as at_end, suppress(OSError, AttributeError):
+        at_end.callback(finished.set)
         look_up = partial(_function, ctypes.CDLL(DRIVER_LIBRARY))
         init = look_up("cuInit", ctypes.c_uint)
         get = look_up("cuDeviceGet", ctypes.c_void_p, ctypes.c_int)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import astuple, dataclass
 from typing import Any
@@ -94,7 +94,11 @@ class Bpe:
         definition = _cached_definition(vocabulary, metadata.strings("tokenizer.ggml.merges"), splitting)
         # Most of the time is the library's, which from version 1.0 on releases the GIL meanwhile.
         builder = ThreadPoolExecutor(1, "monokernel tokenizer")
-        self._library = builder.submit(_build, definition, metadata.source)
+        try:
+            self._library = builder.submit(_build, definition, metadata.source)
+        except RuntimeError:  # Python starts no worker once the main thread has returned.
+            self._library = Future()
+            self._library.set_result(_build(definition, metadata.source))
         builder.shutdown(wait=False)
 
     def library(self) -> Any:
