@@ -10,7 +10,8 @@ def test_a_reply_that_a_crowd_interrupts_is_the_same_and_only_it_drafts(tiny_mod
         return SamplingParams(temperature=5, seed=3, max_tokens=count, logit_bias=bias, logprobs=1)
 
     def run(speculate):
-        with Engine(tiny_model, device="cuda", max_batch=5, max_context=64, speculate=speculate) as engine:
+        # With longer bursts, a card could finish the first reply before the crowd arrives.
+        with Engine(tiny_model, device="cuda", max_context=64, speculate=speculate, burst=1) as engine:
             first = engine.generate([1], params(30))
             next(iter(first))
             crowd = [engine.generate([2 + user], params(8)) for user in range(4)]
