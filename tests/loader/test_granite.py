@@ -57,15 +57,10 @@ def test_its_ids_are_those_of_its_own_tokenizer(granite):
     assert granite.tokenizer.encode_prompt(awkward_text()) == theirs.encode(awkward_text())
 
 
-def test_its_perplexity_is_within_a_hundredth_of_llama_cpps(granite, tmp_path):
-    """llama.cpp first decodes the file to F32, or it would round the experts' inputs to 8 bits."""
+def test_its_perplexity_is_within_a_hundredth_of_llama_cpps_on_the_same_file(granite, tmp_path):
     (tmp_path / "text").write_text(TEXT)
     options = ("-f", tmp_path / "text", "-c", 96, "--chunks", 2)
-    llama("llama-quantize", "--allow-requantize", granite.path, decoded := tmp_path / "f32.gguf", "F32", 1)
-    try:
-        printed = llama("llama-perplexity", "-m", decoded, *options, "-b", 96, "-t", 1)
-    finally:
-        decoded.unlink()  # It takes 5 GB.
+    printed = llama("llama-perplexity", "-m", granite.path, *options, "-b", 96, "-t", 1)
     theirs = float(re.search(r"\[2\]([\d.]+)", printed)[1])
     ours = json.loads(output_of("perplexity", *options, "--json"))["perplexity"]
     print(f"{ours:.4f} beside llama.cpp's {theirs}")
