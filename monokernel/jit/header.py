@@ -34,6 +34,7 @@ def kernel_header(
         **model_constants(plan),
         "Rows": rows,
         "Guided": guided,
+        "Lean": lean > 0,
         "PageSize": PAGE_SIZE,
         "Split": t.split,
         "Q8": plan.kv_type == "q8",

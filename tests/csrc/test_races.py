@@ -38,6 +38,7 @@ def test_no_race_on_sm_90(form, seed):
         ("sm_90", 1, "qwen3", "lent"),
         ("sm_90", 4, "lone", "default"),
         ("sm_90", 5, "lone", "lent"),
+        ("sm_100", 4, "lone", "default"),
         ("sm_75", 3, "qwen2", "4-warps-split-256"),
         ("sm_80", 5, "llama", "10-warps-split-64"),
         ("sm_90", 37, "qwen2", "12-warps-split-256"),

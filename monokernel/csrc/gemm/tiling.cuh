@@ -36,9 +36,11 @@ struct Tiling {
   static constexpr int kEarly = kDecodeEarly && kResident && kRounds == kHeld
                                     ? max_of(min_of(kSpare / 64, min_of(kAccumulators, 2)), 0)
                                     : 0;
-  // A lone accumulator stays in registers from round to round. No other needs its input, so each register of
-  // that is requested for a later round as soon as it has been used.
-  static constexpr bool kLone = kAccumulators == 1 && kRounds > 1, kRefills = kLone && kRounds > kHeld;
+  // A lone accumulator stays in registers from round to round. No other needs its input. So where the input
+  // is all that the stage waits for, each register of that is requested for a later round as soon as it has
+  // been used.
+  static constexpr bool kLone = kAccumulators == 1 && kRounds > 1,
+                        kRefills = kLone && kResident && kRounds > kHeld && !kLean;
 
   // The bytes of the last `units` units of a tile.
   template <class G>

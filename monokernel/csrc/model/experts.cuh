@@ -48,7 +48,7 @@ struct Router {
             kExpertBias && live ? load_now(launch.offsets[layer].router + expert) : 0.0f};
   }
   INLINE void finish(const Prepared& to, const float (&sums)[1]) const {
-    const u64 packet = u64(layer_tag(layer)) << 32 | __float_as_uint(sums[0] + to.bias);
+    const u64 packet = tagged(sums[0] + to.bias, layer);
     if (to.packet) store_relaxed(launch.workspace->scores[layer][0] + to.packet.index, packet);
   }
 };
@@ -91,11 +91,12 @@ struct RosterBits {
     for (int i = 0; i < kLaneExperts; ++i) words[i] = __ballot_sync(kAllLanes, ranks[i] != 0);
   }
 
+  // With masks, since an index would put the words in local memory.
   INLINE u32 count_before(u32 expert) const {
     u32 count = 0;
 #pragma unroll
     for (int i = 0; i < kLaneExperts; ++i)
-      count += i < expert / 32 ? __popc(words[i]) : i == expert / 32 ? count_below(words[i], expert % 32) : 0;
+      count += __popc(words[i] & __funnelshift_lc(~0u, 0, max(int(expert) - 32 * i, 0)));
     return count;
   }
 };
