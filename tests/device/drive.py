@@ -45,7 +45,9 @@ class RoutedReference(ReferenceDevice):
         if self.leader and self.leader._steps == 1 and places_of(self.leader._rows) == places_of(rows):
             shape = index + 1, MAX_ROWS, scores.shape[1], 2
             theirs = self.leader.read_workspace("scores", shape, np.float32)[index, : len(rows), :, 0]
-            assert_close(theirs, scores)
+            # Two scores may both be near 0, while their errors are those of sums of about 1.
+            sizes = np.maximum(np.linalg.norm(scores, axis=-1), 1)
+            assert np.max(np.linalg.norm(theirs - scores, axis=-1) / sizes) < TOLERANCE
             scores = theirs
         return super()._choose(scores, rows, index, k)
 
