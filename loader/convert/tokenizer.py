@@ -12,7 +12,7 @@ import numpy as np
 from monokernel.errors import MonokernelError
 from monokernel.loader.convert.safetensors import read_json
 from monokernel.loader.gguf.files import map_file
-from monokernel.loader.text.bpe import PRE_TOKENIZERS
+from monokernel.loader.text.pre_tokenizers import PRE_TOKENIZERS
 from monokernel.loader.text.vocabulary import TokenType
 from monokernel.progress import notice
 

@@ -6,90 +6,30 @@ import hashlib
 import json
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import astuple, dataclass
+from dataclasses import astuple
 from typing import Any
 
 from monokernel.cache import cache_dir, write_atomically
 from monokernel.errors import MonokernelError
 from monokernel.loader.gguf.metadata import Metadata
+from monokernel.loader.text.pre_tokenizers import PreTokenizer, find_pre_tokenizer
 from monokernel.loader.text.vocabulary import BYTE_CHARACTERS, Vocabulary
 
 #: Raise it when `_definition` changes.
 _CACHE_VERSION = 1
 #: A definition with fewer merges is made as quickly as it is read.
 _CACHED_FROM = 10_000
-
-
-@dataclass(frozen=True, slots=True)
-class PreTokenizer:
-    """How text is cut into words, which merges never cross."""
-
-    #: Each pattern cuts the pieces that the one before it left.
-    patterns: tuple[str, ...]
-    #: A word that is in the vocabulary is taken whole, whatever the merges would make of it.
-    whole_words: bool = False
-    #: For files that do not say.
-    add_bos: bool = False
-
-
-_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-_LEAD = r"[^\r\n\p{L}\p{N}]?"
-_SYMBOLS = r" ?[^\s\p{L}\p{N}]+"
-_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_LLAMA3 = rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|\p{{N}}{{1,3}}|{_SYMBOLS}[\r\n]*|{_SPACES}"
-_QWEN2 = rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|\p{{N}}|{_SYMBOLS}[\r\n]*|{_SPACES}"
-_TEKKEN = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}|{_SYMBOLS}[\r\n/]*|{_SPACES}"
-_GPT4O = (
-    rf"{_LEAD}{_UPPER}*{_LOWER}+{_CONTRACTION}?|{_LEAD}{_UPPER}+{_LOWER}*{_CONTRACTION}?"
-    rf"|\p{{N}}{{1,3}}|{_SYMBOLS}[\r\n/]*|{_SPACES}"
-)
-
-#: By `tokenizer.ggml.pre`.
-PRE_TOKENIZERS = {
-    "gpt-2": PreTokenizer((_GPT2,)),
-    "smollm": PreTokenizer((r"\p{N}", _GPT2)),
-    "qwen2": PreTokenizer((_QWEN2,)),
-    "llama-bpe": PreTokenizer((_LLAMA3,), whole_words=True, add_bos=True),
-    "smaug-bpe": PreTokenizer((_LLAMA3,)),
-    "tekken": PreTokenizer((_TEKKEN,), whole_words=True, add_bos=True),
-    "gpt-4o": PreTokenizer((_GPT4O,)),
-}
-_ALIASES = {
-    **dict.fromkeys(("phi-2", "mpt", "olmo"), "gpt-2"),
-    **dict.fromkeys(("starcoder", "refact", "command-r", "codeshell", "exaone", "minerva-7b"), "smollm"),
-    **dict.fromkeys(("deepseek-r1-qwen", "stablelm2", "megrez"), "qwen2"),
-    **dict.fromkeys(("llama3", "llama-v3", "falcon3", "pixtral"), "llama-bpe"),
-    "dbrx": "smaug-bpe",
-}
 _BYTES = {character: bytes([byte]) for byte, character in enumerate(BYTE_CHARACTERS)}
-
-
-def find_pre_tokenizer(metadata: Metadata, override: str | None) -> PreTokenizer:
-    name = metadata.text("tokenizer.ggml.pre", "") if override is None else override
-    if found := PRE_TOKENIZERS.get(_ALIASES.get(name, name)):
-        return found
-    choices = ", ".join(PRE_TOKENIZERS)
-    if override is not None:
-        raise MonokernelError(f"There is no pre-tokenizer {override!r}. Choose from {choices}.")
-    fault = f"has the unknown pre-tokenizer {name[:80]!r} in" if name else "names no pre-tokenizer: it lacks"
-    raise MonokernelError(
-        f"{metadata.source} {fault} tokenizer.ggml.pre, and a guess could split text wrongly. "
-        f"Name the right one with --pre-tokenizer (pre_tokenizer= in Python): {choices}."
-    )
 
 
 class Bpe:
     """Encodes stretches of text that hold no special token."""
 
     adds_space = False
-    #: In every pattern a space is the start of a word or a part of white space, and none looks behind.
-    by_word = True
 
     def __init__(self, metadata: Metadata, vocabulary: Vocabulary, pre_tokenizer: str | None) -> None:
         splitting = find_pre_tokenizer(metadata, pre_tokenizer)
-        self.add_bos = splitting.add_bos
+        self.add_bos, self.by_word = splitting.add_bos, splitting.by_word
         self._vocabulary = vocabulary
         definition = _cached_definition(vocabulary, metadata.strings("tokenizer.ggml.merges"), splitting)
         # Most of the time is the library's, which from version 1.0 on releases the GIL meanwhile.

@@ -12,6 +12,7 @@ from monokernel.loader.describe import describe
 from monokernel.loader.model import DEFAULT_MODEL, load_model, load_tokenizer
 from monokernel.loader.models.mixes import MIXES
 from monokernel.loader.synthetic.shapes import SHAPES, Shape, write_synthetic
+from monokernel.loader.text.pre_tokenizers import PRE_TOKENIZERS
 from tests.loader.convert.checkpoints import added_token, sentencepiece_tokenizer, tiny_checkpoint
 from tests.loader.oracles import llama, llama_last_logits, llama_tokenize, our_logits, relative_error, shared
 from tests.loader.test_model import contents
@@ -111,12 +112,14 @@ def awkward_text():
     return "".join(random.Random(0).choices(bits, k=5000))
 
 
-@pytest.mark.parametrize("pre", ["gpt-2", "smollm", "qwen2", "llama-bpe", "smaug-bpe", "tekken", "gpt-4o"])
+@pytest.mark.parametrize("pre", PRE_TOKENIZERS)
 def test_each_pre_tokenizer_cuts_as_llama_tokenize_does(tmp_path, pre):
     """Under a vocabulary that joins any two bytes, a cut in another place changes the ids."""
     text = awkward_text()
     if pre in ("tekken", "gpt-4o"):  # llama.cpp approximates these, leaving out marks and non-ASCII case.
         text = "".join(c for c in text if c.isascii() or unicodedata.category(c)[0] not in "LM")
+    if pre.startswith("deepseek"):  # And it leaves white space out of their ranges of characters.
+        text = "".join(c for c in text if c < "\u0800" or not c.isspace())
     letters = load_tokenizer("synthetic:tiny").vocabulary.tokens[:256]
     used = sorted({letters[byte] for byte in text.encode()})
     pairs = [(left, right) for left in used for right in used]

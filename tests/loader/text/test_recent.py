@@ -13,7 +13,7 @@ import pytest
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from monokernel.loader.text import recent
-from monokernel.loader.text.bpe import PRE_TOKENIZERS
+from monokernel.loader.text.pre_tokenizers import PRE_TOKENIZERS
 from monokernel.loader.text.template import ChatTemplate
 from monokernel.loader.text.vocabulary import BYTE_CHARACTERS
 from tests.loader.oracles import shared
