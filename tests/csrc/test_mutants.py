@@ -16,6 +16,7 @@ TRIALS = [
     ("--races --sms 1", "qwen3", "default"),
 ]
 WIDE_TRIALS = [("--races", "qwen3", "wgmma"), ("--races --arch sm_75 --sms 3", "qwen3", "default")]
+REFILL_TRIALS = [("--races", "lone", "default")]
 GUIDED_TRIALS = [("--races --seed 1", "qwen3", "default")]
 ROUTED_TRIALS = [
     ("--races", "gpt-oss", "default"),
@@ -80,6 +81,8 @@ def trials_for(mutant):
         return "wide", WIDE_ROUTED_TRIALS if routed else WIDE_TRIALS
     if mutant.file == "sampling/guide.cuh":
         return "guided", GUIDED_TRIALS
+    if mutant.scope == "refill":
+        return "steps", REFILL_TRIALS
     # The hand-overs are barriers only in that form, so it goes first.
     trials = ROUTED_TRIALS if routed else TRIALS
     return "steps", sorted(trials, key=lambda trial: "hand_over" in mutant.name and "barriers" not in trial)

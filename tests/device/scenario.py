@@ -118,7 +118,7 @@ def take_every_path(open_device, weights):
     assert [tokens for tokens, _ in extended(other, rows, [40, 2])] == whole
 
     if device.plan.blocks == 1:
-        capacity = room(1, 60 * device.plan.tuning.split)
+        capacity = replace(room(1, 60 * device.plan.tuning.split), pages=3)
         take_several_lists_of_items(other := open_device(capacity, ()), reference(weights, capacity, other))
 
 
