@@ -17,7 +17,10 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) prefill(const __grid_c
   if (launch.first == 0) embed(launch);
 #pragma unroll 1
   for (Projection p{launch.first}; p.number < launch.end; p = p.next()) {
-    if (p.kind() == kAttentionOutput) attend(launch, p);  // it begins with a grid barrier
+    if (p.kind() == kAttentionOutput) {
+      attend(launch, p);                     // it begins with a grid barrier
+      if (kRouted) p = {p.afresh().number};  // so `routes` takes no register through it
+    }
     if (kRouted && p.kind() == kGateUp) {
       group_rows(launch, p.afresh());
     } else {

@@ -158,7 +158,9 @@ struct Attention : CacheReader {
     });
   }
 
-  INLINE u32 row_of(u32 query) const { return batch * kBatchRows + query / kQueryGroup; }
+  // Opaque, or a mask and an address for each of the batch's rows would be held through the loop over items.
+  INLINE u32 first_row() const { return kBatches > 1 ? materialize(batch * kBatchRows) : 0; }
+  INLINE u32 row_of(u32 query) const { return first_row() + query / kQueryGroup; }
 
   // Queries that share a tile with the item's but are not among them give junk, which stays in their own
   // rows.
@@ -167,7 +169,7 @@ struct Attention : CacheReader {
 #pragma unroll
     for (int query_tile = 0; query_tile < kQueryTiles; ++query_tile) {
       const u32 rows = (2u << (16 * query_tile + 15) / kQueryGroup) - (1u << 16 * query_tile / kQueryGroup);
-      if (kQueryTiles == 1 || item.rows >> batch * kBatchRows & rows) use(query_tile);
+      if (kQueryTiles == 1 || item.rows >> first_row() & rows) use(query_tile);
     }
   }
 
@@ -235,10 +237,7 @@ INLINE void attend_items(const Attention& attention, WorkItem item, bool first) 
     if (kKvPrefetch != kInAttention && next.rows) attention.prefetch(item.later(kDepth + 1));
     Attention::Softmax softmax;
     attention.score(item, keys.oldest(), softmax);
-    if constexpr (kHeldItems == 0)
-      values.push(attention.values(item));
-    else if (next.rows)
-      keys.push(attention.keys(wanted));
+    kHeldItems == 0 ? values.push(attention.values(item)) : keys.push(attention.keys(wanted));
     sync_block();  // every tile's maxima are there, and the last item's weights have been read
     attention.exponentiate(item, softmax);
     sync_block();  // the weights are there, and the maxima have been read
@@ -256,10 +255,12 @@ INLINE void attend_items(const Attention& attention, WorkItem item, bool first) 
 }
 
 INLINE void attend_batch(const Launch& launch, int layer, u32 kv_head, int batch) {
-  const Attention attention{{launch, layer, kv_head}, batch};
   const ItemList* list = &schedule_of(layer).first_items[batch];
 #pragma unroll 1
   for (bool first = true;;) {
+    // Opaque, or the item loop's addresses would be computed before this loop, and held through
+    // `stage_heads`.
+    const Attention attention{{launch, int(materialize(layer)), materialize(kv_head)}, batch};
     if (const WorkItem item(list->items); item.rows) attend_items(attention, item, first), first = false;
     const u32 rest = uniform(list->rest);
     if (__builtin_expect(!rest, 1)) return;

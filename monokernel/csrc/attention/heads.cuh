@@ -104,7 +104,8 @@ struct HeadVector {
 
 // The warps take the vectors in turn. Each waits for several at once, since every wait is a trip to L2.
 INLINE void stage_heads(const Launch& launch, int layer, u32 kv_head, int batch) {
-  constexpr int kHeld = min_of(kHeldVectors, ceil_div(kBatchRows * (kQueryGroup + 2), kWarps));
+  constexpr int kRoom = min_of(kHeldVectors, kBatches > 1 ? 3 : 4);  // the loop over batches takes registers
+  constexpr int kHeld = min_of(kRoom, ceil_div(kBatchRows * (kQueryGroup + 2), kWarps));
   const Schedule& schedule = schedule_of(layer);
   const u32 tag = layer_tag(layer), end = uniform(schedule.first_task[batch + 1]);
   float2 norms[2][kLanePairs];
