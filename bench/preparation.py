@@ -63,7 +63,7 @@ class Preparation:
             self.plans += possible_plans(plan, single_changes(plan.tuning, knobs))
         if "probe" in parts:
             self.jobs.append(partial(compile_programs, [probe.program(gpu.arch), *products.programs(gpu)]))
-            self.jobs.append(partial(attention.binaries, plan))
+            self.jobs.append(partial(attention.binaries, attention.stand_in(plan)[1]))
         if "doctor" in parts:
             tiny, wide = (
                 make_plan(module.tiny_weights(), gpu.arch, blocks=gpu.sms, shared_bytes=gpu.shared_bytes)

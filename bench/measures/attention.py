@@ -49,7 +49,8 @@ def stand_in(plan: Plan) -> tuple[Weights, Plan]:
 
 
 def binaries(plan: Plan) -> list[Binary]:
-    kernels = (step_kernel(stand_in(plan)[1], rows) for rows in (NARROW_ROWS, MAX_ROWS))
+    """For the plan that `stand_in` gives."""
+    kernels = (step_kernel(plan, rows) for rows in (NARROW_ROWS, MAX_ROWS))
     return compile_kernels(
         [
             Source([replace(p, name="probes/attention.cu") for p in k.programs], k.shared_bytes)
@@ -87,7 +88,8 @@ class _Reference(ForwardPass):
 
 def measure(plan: Plan, cases: Sequence[Case]) -> Iterator[dict[str, Any]]:
     """A case whose KV does not fit on the card is left out."""
-    builds, (weights, plan) = binaries(plan), stand_in(plan)
+    weights, plan = stand_in(plan)
+    build, tapes = Build(plan, binaries(plan)), lay_out(plan)
     for users, context, shared in cases:
         pages = pages_for(context + 1)
         capacity = Capacity(users, pages * PAGE_SIZE, users * pages, plan.kv_type)
@@ -95,9 +97,9 @@ def measure(plan: Plan, cases: Sequence[Case]) -> Iterator[dict[str, Any]]:
             if plan.kv_bytes(capacity.pages, 0) > gpu.free_bytes() * 3 // 4:
                 continue
             reference = _Reference(weights, capacity)
-            addresses = upload_weights(gpu, weights, plan, lay_out(plan), capacity.max_context)
+            addresses = upload_weights(gpu, weights, plan, tapes, capacity.max_context)
             addresses["biases"] = gpu.upload(reference.heads_table())
-            device = Executor(gpu, Build(plan, builds), addresses, capacity, (), POLL_LIMIT)
+            device = Executor(gpu, build, addresses, capacity, (), POLL_LIMIT)
             _fill(device, reference, shared // PAGE_SIZE)
             rows = [Row(slot, context, slot) for slot in range(users)]
             microseconds, error = _time(device, rows), _error(device, reference.attend(rows))
